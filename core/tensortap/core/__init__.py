@@ -1,0 +1,1 @@
+"""Config, trial format and stores: what the writer and the reader of a trial share."""

@@ -1,0 +1,6 @@
+"""SageMaker's debughookconfig.json, parsed once into frozen values."""
+
+from tensortap.core.config.parser import load_config, parse_config, read_document
+from tensortap.core.config.values import Collection, Config, Options, Schedule
+
+__all__ = ["Collection", "Config", "Options", "Schedule", "load_config", "parse_config", "read_document"]

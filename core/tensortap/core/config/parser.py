@@ -1,0 +1,199 @@
+"""Turns a config document into `Config`, or into an error that names the file and the key."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensortap.core.config import parameters
+from tensortap.core.config.health import health_collections
+from tensortap.core.config.values import (
+    AUTO,
+    BUILT_IN_COLLECTIONS,
+    DEFAULT_INTERVAL,
+    OFF,
+    Collection,
+    Config,
+    Options,
+    Schedule,
+)
+from tensortap.core.errors import ConfigError, did_you_mean
+from tensortap.core.kinds import ACTIVATIONS, Kind
+from tensortap.core.modes import ModeKeys
+from tensortap.core.statistics import HISTOGRAM
+from tensortap.core.stores import is_s3, split_s3
+
+Values = Mapping[str, Any]
+_TOP_LEVEL = ("LocalPath", "S3OutputPath", "HookParameters", "CollectionConfigurations", "$schema")
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    return parse_config(read_document(path), os.fspath(path))
+
+
+def read_document(path: str | os.PathLike[str]) -> Any:
+    """The JSON in a config file, which may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    name = os.fspath(path)
+    try:
+        with open(path, "rb") as file:
+            return json.loads(file.read(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ConfigError(f"{name}: cannot read the config: {error.strerror}. Check the path.") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{name}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}. "
+            "JSON needs double quotes, and allows neither comments nor trailing commas."
+        ) from None
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name}: not a JSON text file ({error}). Save it as UTF-8.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if members.setdefault(key, value) != value:
+            raise ConfigError(f"{key} is given twice, with different values. Keep one.")
+    return members
+
+
+def parse_config(document: Any, source: str = "debug config") -> Config:
+    """`source` names the document in errors."""
+    try:
+        return _config(document)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}") from None
+
+
+def _config(document: Any) -> Config:
+    top = _members(document, _TOP_LEVEL, "")
+    hook = _parameters(top.get("HookParameters", {}), parameters.HOOK, "HookParameters")
+    entries = top.get("CollectionConfigurations", [])
+    if not isinstance(entries, list | tuple):
+        raise ConfigError('CollectionConfigurations must be a list, such as [{"CollectionName": "weights"}].')
+    collections = [_entry(entry, hook, f"CollectionConfigurations[{n}]") for n, entry in enumerate(entries)]
+    if hook.get("save_all") and all(collection.name != "all" for collection in collections):
+        collections.append(_collection("all", {}, hook, "HookParameters"))
+    if hook.get("include_regex"):
+        collections.append(_collection("default", {"include_regex": hook["include_regex"]}, hook, "HookParameters"))
+
+    requested = tuple(collection.name for collection in collections)
+    health = hook.get("health_record", not collections)
+    if health:
+        # Hook parameters steer the health record only when there are no collections for them to steer.
+        steering = {} if collections else hook
+        schedules = _schedules([steering], AUTO, "HookParameters")
+        collections += health_collections(schedules, _statistics(steering), steering.get("save_raw_tensor", False))
+    elif "losses" not in requested:
+        collections.append(dataclasses.replace(_collection("losses", {}, hook, "HookParameters"), follows=True))
+    return Config(*_paths(top), tuple(collections), requested, health, _options(hook, health))
+
+
+def _paths(top: Values) -> tuple[str | None, str | None]:
+    local, remote = (
+        _value(top[key], parameters.TEXT, key) if key in top else None for key in ("LocalPath", "S3OutputPath")
+    )
+    if local and is_s3(local) and not remote:
+        local, remote = None, local
+    if local and "://" in local:
+        raise ConfigError(f"LocalPath is {local!r}. Use a folder here, and S3OutputPath for an s3:// path.")
+    if remote:
+        try:
+            split_s3(remote)
+        except ConfigError as error:
+            raise ConfigError(f"S3OutputPath: {error} For a folder, use LocalPath.") from None
+    return local, remote
+
+
+def _options(hook: Values, health: bool) -> Options:
+    given = {field.name: hook[field.name] for field in dataclasses.fields(Options) if field.name in hook}
+    if given.get("eval_cap") == OFF:
+        given["eval_cap"] = None
+    # Rules compare the workers' health records, so by default each keeps one.
+    given.setdefault("include_workers", "all" if health else "one")
+    return Options(**given)
+
+
+def _entry(entry: Any, hook: Values, where: str) -> Collection:
+    members = _members(entry, ("CollectionName", "CollectionParameters"), where)
+    if "CollectionName" not in members:
+        raise ConfigError(f"{where} has no CollectionName. Add one, such as 'weights'.")
+    name = _value(members["CollectionName"], parameters.TEXT, f"{where}.CollectionName").strip()
+    at = f"{where}.CollectionParameters"
+    own = _parameters(members.get("CollectionParameters", {}), parameters.COLLECTION, at)
+    if name not in BUILT_IN_COLLECTIONS and not any(own.get(key) for key in ("include_regex", "kinds", "layer_types")):
+        raise ConfigError(
+            f"{where}.CollectionName is {name!r}, which is not built in.{did_you_mean(name, BUILT_IN_COLLECTIONS)} "
+            f"Use one of {', '.join(BUILT_IN_COLLECTIONS)}, or give the collection an include_regex."
+        )
+    return _collection(name, own, hook, at)
+
+
+def _collection(name: str, own: Values, hook: Values, where: str) -> Collection:
+    form = {**hook, **own}
+    kinds = BUILT_IN_COLLECTIONS.get(name, frozenset()) | {Kind(kind) for kind in own.get("kinds", ())}
+    layer_types = frozenset(layer_type.lower() for layer_type in own.get("layer_types", ()))
+    return Collection(
+        name,
+        _schedules([own, hook], DEFAULT_INTERVAL, where),
+        kinds=kinds or (ACTIVATIONS if layer_types else frozenset()),
+        layer_types=layer_types,
+        patterns=own.get("include_regex", ()),
+        statistics=_statistics(form),
+        full=form.get("save_raw_tensor", False) or not (form.get("reductions") or form.get("save_shape")),
+    )
+
+
+def _statistics(form: Values) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*form.get("reductions", ()), *([HISTOGRAM] if form.get("save_histogram") else [])]))
+
+
+def _schedules(levels: list[Values], default_interval: int | str, where: str) -> Mapping[ModeKeys, Schedule]:
+    """Each setting comes from the first level that has it: for its mode, else plain, else for `global`."""
+
+    def setting(mode: ModeKeys, key: str, default: Any) -> Any:
+        spellings = (f"{mode.name.lower()}.{key}", key, f"global.{key}")
+        return next((level[name] for level in levels for name in spellings if name in level), default)
+
+    schedules = {}
+    for mode in ModeKeys:
+        start, end = setting(mode, "start_step", 0), setting(mode, "end_step", None)
+        if end is not None and end < start:
+            raise ConfigError(
+                f"{where}: end_step ({end}) is before start_step ({start}) in {mode.name} mode. Swap or remove them."
+            )
+        interval, steps = setting(mode, "save_interval", default_interval), setting(mode, "save_steps", ())
+        schedules[mode] = Schedule(interval, frozenset(steps), start, end)
+    return schedules
+
+
+def _parameters(given: Any, known: Mapping[str, parameters.Parameter], where: str) -> Values:
+    members = _members(given, known, where)
+    return {key: _value(value, known[key].type, f"{where}.{key}") for key, value in members.items()}
+
+
+def _members(given: Any, known: Iterable[str], where: str) -> Values:
+    """The members of a JSON object, less those that are null."""
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{where or 'the config'} must be a JSON object in braces, not {_brief(given)}.")
+    for key in given:
+        if key not in known:
+            hint = did_you_mean(str(key), known) or f" Use one of {', '.join(k for k in known if '.' not in k)}."
+            raise ConfigError(f"{where + '.' if where else ''}{key} is not a known key.{hint}")
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _value(value: Any, value_type: parameters.ValueType, where: str) -> Any:
+    try:
+        return value_type.parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{where} is {_brief(value)}. {error}") from None
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

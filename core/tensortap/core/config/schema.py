@@ -1,0 +1,68 @@
+"""The config's JSON Schema. `python -m tensortap.core.config.schema` prints docs/config.schema.json."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tensortap.core.config.parameters import COLLECTION, HOOK, SCHEDULE, TEXT, Parameter
+from tensortap.core.config.values import BUILT_IN_COLLECTIONS
+from tensortap.core.modes import ModeKeys
+
+
+def json_schema() -> dict[str, Any]:
+    selects = {"type": "object", "anyOf": [{"required": [key]} for key in ("include_regex", "kinds", "layer_types")]}
+    collection = {
+        "type": "object",
+        "additionalProperties": False,
+        "required": ["CollectionName"],
+        "properties": {"CollectionName": TEXT.schema, "CollectionParameters": _parameters(COLLECTION)},
+        "anyOf": [
+            {"properties": {"CollectionName": {"enum": list(BUILT_IN_COLLECTIONS)}}},
+            {"required": ["CollectionParameters"], "properties": {"CollectionParameters": selects}},
+        ],
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "tensortap debug config",
+        "type": "object",
+        "additionalProperties": False,
+        "properties": {
+            "$schema": {"type": "string"},
+            "LocalPath": {
+                "description": "The trial's folder or, with S3OutputPath, the spool.",
+                **_nullable(TEXT.schema),
+            },
+            "S3OutputPath": {
+                "description": "The trial's place on S3.",
+                "type": ["string", "null"],
+                "pattern": "^s3://",
+            },
+            "HookParameters": _parameters(HOOK),
+            "CollectionConfigurations": {"type": ["array", "null"], "items": collection},
+        },
+        "$defs": {
+            key: {"description": parameter.meaning, **_nullable(parameter.type.schema)}
+            for key, parameter in {**HOOK, **COLLECTION}.items()
+            if "." not in key
+        },
+    }
+
+
+def _nullable(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]}
+
+
+def _parameters(table: Mapping[str, Parameter]) -> dict[str, Any]:
+    modes = "|".join(mode.name.lower() for mode in ModeKeys)
+    return {
+        "type": ["object", "null"],
+        "additionalProperties": False,
+        "properties": {key: {"$ref": f"#/$defs/{key}"} for key in table if "." not in key},
+        "patternProperties": {rf"^({modes})\.{key}$": {"$ref": f"#/$defs/{key}"} for key in SCHEDULE},
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=2))

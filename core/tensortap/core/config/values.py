@@ -1,0 +1,111 @@
+"""What a config says, with every default and all inheritance resolved."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensortap.core.kinds import ACTIVATIONS, Kind, TensorInfo
+from tensortap.core.modes import ModeKeys
+
+AUTO = "auto"
+OFF = "off"
+DEFAULT_INTERVAL = 500
+
+BUILT_IN_COLLECTIONS: Mapping[str, frozenset[Kind]] = {
+    "all": frozenset(Kind) - {Kind.INCIDENT, Kind.OPTIMIZER_STATE},
+    "default": frozenset(),
+    "weights": frozenset({Kind.WEIGHT}),
+    "biases": frozenset({Kind.BIAS}),
+    "gradients": frozenset({Kind.GRADIENT}),
+    "losses": frozenset({Kind.LOSS}),
+    "layers": ACTIVATIONS,
+    "activations": ACTIVATIONS,
+    "inputs": frozenset({Kind.MODEL_INPUT}),
+    "outputs": frozenset({Kind.MODEL_OUTPUT}),
+    "labels": frozenset({Kind.LABEL}),
+    "predictions": frozenset({Kind.PREDICTION}),
+    "metrics": frozenset({Kind.METRIC}),
+    "sm_metrics": frozenset(),
+    "scalars": frozenset({Kind.LEARNING_RATE, Kind.SCALAR}),
+    "optimizer_variables": frozenset({Kind.OPTIMIZER_STATE}),
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A step is saved if it is listed, or if it lies in [start, end) and the interval divides it."""
+
+    interval: int | str = DEFAULT_INTERVAL
+    steps: frozenset[int] = frozenset()
+    start: int = 0
+    end: int | None = None
+
+    def includes(self, step: int, sampled: bool = False) -> bool:
+        """`sampled` says whether the automatic schedule picked this step; only an `auto` interval heeds it."""
+        if step in self.steps:
+            return True
+        if step < self.start or (self.end is not None and step >= self.end):
+            return False
+        if isinstance(self.interval, str):
+            return sampled and self.interval == AUTO
+        return step % self.interval == 0
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A set of tensors, when to save them, and in what form. A tensor's shape is saved in every form.
+
+    Attributes:
+        full: Whether the values themselves are saved.
+        follows: Whether the collection is also saved at each step at which another one is.
+    """
+
+    name: str
+    schedules: Mapping[ModeKeys, Schedule]
+    kinds: frozenset[Kind] = frozenset()
+    layer_types: frozenset[str] = frozenset()
+    patterns: tuple[re.Pattern[str], ...] = ()
+    statistics: tuple[str, ...] = ()
+    full: bool = True
+    follows: bool = False
+
+    def holds(self, info: TensorInfo) -> bool:
+        if info.kind in self.kinds and (not self.layer_types or info.layer_type.lower() in self.layer_types):
+            return True
+        return any(pattern.search(info.name) for pattern in self.patterns)
+
+    def may_hold(self, kind: Kind) -> bool:
+        return kind in self.kinds or bool(self.patterns)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The hook parameters that apply to the whole run. `config.parameters` describes each."""
+
+    include_workers: str = "one"
+    overhead_budget: float = 0.02
+    eval_cap: int | None = 100
+    replay_activations: bool = False
+    nan_replay: bool = True
+    save_incident_batch: bool = True
+    queue_megabytes: int = 256
+    export_tensorboard: bool = False
+    tensorboard_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """Attributes:
+    collections: All that is saved, the implicit losses and the health record included.
+    requested: The names of the collections that the user asked for.
+    health: Whether the health record is kept.
+    """
+
+    local_path: str | None = None
+    s3_path: str | None = None
+    collections: tuple[Collection, ...] = ()
+    requested: tuple[str, ...] = ()
+    health: bool = False
+    options: Options = field(default_factory=Options)

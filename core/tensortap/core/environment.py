@@ -1,0 +1,11 @@
+"""The environment variables by which a launcher and the injector talk. Importing this must stay cheap."""
+
+CONFIG = "TENSORTAP_CONFIG"
+SMDEBUG_CONFIG = "SMDEBUG_CONFIG_FILE_PATH"
+SAGEMAKER_CONFIG_FILE = "/opt/ml/input/config/debughookconfig.json"
+DISABLE = "TENSORTAP_DISABLE"
+USE_SMDEBUG = "USE_SMDEBUG"
+#: Set by a supervisor to its token (`format.keys.new_token`), so that its workers' streams join its own.
+JOB = "TENSORTAP_JOB"
+#: Set by the first injected process for its children, so that they resolve paths as it did.
+ORIGIN = "TENSORTAP_ORIGIN"

@@ -1,0 +1,3 @@
+"""The trial format, as docs/format.md describes it."""
+
+VERSION = 1

@@ -1,0 +1,129 @@
+"""The names of a trial's objects. One listing of `index/` tells a reader who wrote what, and who is still alive."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tensortap.core.modes import ModeKeys
+
+INDEX = "index"
+TENSORS = "tensors"
+
+_KEY = re.compile(r"index/(\d{13})-([0-9a-f]{8})-(worker|host)(\d{1,6})of(\d{1,6})-([0-9a-f]{4})\.(.+)", re.ASCII)
+_SEGMENT = re.compile(r"(\d{9})-(\d{9})-(\d{1,12})-([0-9a-f]{8})\.safetensors", re.ASCII)
+_BEAT = re.compile(r"alive-(\d{13})", re.ASCII)
+
+
+def new_token() -> str:
+    """What the processes of one launch have in common."""
+    return os.urandom(4).hex()
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+@dataclass(frozen=True, order=True)
+class Stream:
+    """All that one process writes: a `worker` that trains, or the supervisor of a `host`."""
+
+    started: int
+    token: str
+    role: str
+    rank: int
+    size: int
+    nonce: str
+
+    @classmethod
+    def new(cls, token: str, role: str, rank: int = 0, size: int = 1) -> Stream:
+        return cls(_now(), token, role, rank, size, os.urandom(2).hex())
+
+    def __str__(self) -> str:
+        return f"{self.started:013d}-{self.token}-{self.role}{self.rank}of{self.size}-{self.nonce}"
+
+    @property
+    def start_key(self) -> str:
+        return f"{INDEX}/{self}.start.json"
+
+    @property
+    def end_key(self) -> str:
+        return f"{INDEX}/{self}.end.json"
+
+    def beat_key(self) -> str:
+        return f"{INDEX}/{self}.alive-{_now():013d}"
+
+    def tensors_key(self, mode: ModeKeys, step: int, file: int) -> str:
+        return f"{TENSORS}/{self}/{file:09d}-{mode.name.lower()}-{step}.safetensors"
+
+
+@dataclass(frozen=True)
+class SegmentKey:
+    """A segment holds flushes `first` to `last`. Its first `head` bytes, with that CRC-32, describe the rest."""
+
+    stream: Stream
+    first: int
+    last: int
+    head: int
+    crc: int
+
+    def __str__(self) -> str:
+        return f"{INDEX}/{self.stream}.{self.first:09d}-{self.last:09d}-{self.head}-{self.crc:08x}.safetensors"
+
+
+@dataclass
+class StreamListing:
+    """What the index holds of one stream. `superseded` keys add nothing to the others, and may be deleted."""
+
+    stream: Stream
+    started: bool = False
+    ended: bool = False
+    beat: str | None = None
+    segments: list[SegmentKey] = field(default_factory=list)
+    superseded: list[str] = field(default_factory=list)
+
+    @property
+    def last_seen(self) -> float:
+        """Seconds since the epoch, by the writer's clock."""
+        return (int(self.beat[-13:]) if self.beat else self.stream.started) / 1000
+
+    def current_keys(self) -> list[str]:
+        """In the order in which to copy them: a reader that finds the end marker has found everything."""
+        keys = [self.stream.start_key] if self.started else []
+        keys += [str(segment) for segment in self.segments]
+        return keys + ([self.stream.end_key] if self.ended else [self.beat] if self.beat else [])
+
+
+def parse_index(keys: Iterable[str]) -> list[StreamListing]:
+    """The streams that these keys belong to, oldest first. Keys that are not ours are passed over."""
+    listings: dict[Stream, StreamListing] = {}
+    for key in sorted(keys):
+        if not (match := _KEY.fullmatch(key)):
+            continue
+        stream = Stream(int(match[1]), match[2], match[3], int(match[4]), int(match[5]), match[6])
+        listing, rest = listings.setdefault(stream, StreamListing(stream)), match[7]
+        listing.started |= rest == "start.json"
+        listing.ended |= rest == "end.json"
+        if _BEAT.fullmatch(rest):
+            listing.superseded += [listing.beat] if listing.beat else []
+            listing.beat = key
+        elif parts := _SEGMENT.fullmatch(rest):
+            listing.segments.append(SegmentKey(stream, int(parts[1]), int(parts[2]), int(parts[3]), int(parts[4], 16)))
+    for listing in listings.values():
+        _set_aside_superseded(listing)
+    return [listings[stream] for stream in sorted(listings)]
+
+
+def _set_aside_superseded(listing: StreamListing) -> None:
+    current: list[SegmentKey] = []
+    for segment in sorted(listing.segments, key=lambda segment: (segment.first, -segment.last)):
+        if current and segment.last <= current[-1].last:
+            listing.superseded.append(str(segment))
+        else:
+            current.append(segment)
+    listing.segments = current
+    if listing.ended and listing.beat:
+        listing.superseded.append(listing.beat)

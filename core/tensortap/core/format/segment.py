@@ -1,0 +1,232 @@
+"""Segments: the statistics, scalars and events of many steps, in one safetensors file.
+
+Each column is one tensor's records, contiguous, so a series is one ranged read per segment and merging segments is
+joining bytes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensortap.core.errors import FormatError
+from tensortap.core.format import VERSION, container
+from tensortap.core.format.keys import SegmentKey, Stream
+from tensortap.core.format.markers import check_version
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.core.statistics import Floats
+from tensortap.core.stores import FolderStore, Store
+from tensortap.core.stores.folder import write_all
+
+STEP_FIELDS = ("mode", "step", "global_step", "time", "skipped")
+HEAD_LIMIT = 256 << 20
+_COPY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Where a worker's piece lies in a tensor that is split over workers."""
+
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A record is float64s: the mode, the step, the `ndim` sizes of the tensor, and then the `fields`."""
+
+    name: str
+    dtype: str
+    ndim: int
+    fields: tuple[str, ...]
+    shard: Shard | None = None
+
+    @property
+    def width(self) -> int:
+        return 2 + self.ndim + len(self.fields)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A tensor's entry in the catalogue: what it is, its collections, and the statistics that they ask for."""
+
+    info: TensorInfo
+    collections: tuple[str, ...] = ()
+    statistics: tuple[str, ...] = ()
+
+
+@dataclass
+class Contents:
+    """All of a segment but its columns. `progress` counts the steps taken in each mode, saved or not."""
+
+    steps: Floats
+    tensors: dict[str, Listed] = field(default_factory=dict)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    progress: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Contents]) -> Contents:
+        return cls(
+            np.concatenate([np.empty((0, len(STEP_FIELDS))), *(part.steps for part in parts)]),
+            {name: listed for part in parts for name, listed in part.tensors.items()},
+            [event for part in parts for event in part.events],
+            {mode: count for part in parts for mode, count in part.progress.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a column's records lie in a segment."""
+
+    start: int
+    size: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    key: SegmentKey
+    contents: Contents
+    blocks: Mapping[Column, Block]
+
+
+def write_segment(
+    store: FolderStore, stream: Stream, number: int, contents: Contents, columns: Mapping[Column, bytes]
+) -> SegmentKey:
+    sizes = {column: (len(data), container.checksum(data)) for column, data in columns.items()}
+    return _write(store, stream, (number, number), contents, sizes, lambda column: [columns[column]])
+
+
+def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey:
+    """Replaces consecutive segments with one, a megabyte at a time.
+
+    The new segment is whole before any old one goes, and readers pass over segments that another one covers, so a
+    crash at any point loses and doubles nothing.
+    """
+    contents, places = [], dict[Column, list[tuple[SegmentKey, Block]]]()
+    for key in keys:
+        segment = read_segment(store, key)
+        # Segments mostly list the same tensors; one copy of the catalogue is enough.
+        contents = [Contents.joined([*contents, segment.contents])]
+        for column, block in segment.blocks.items():
+            places.setdefault(column, []).append((key, block))
+
+    def pieces(column: Column) -> Iterator[bytes]:
+        for key, block in places[column]:
+            checksums, stop = [], block.start + block.size
+            for start in range(block.start, stop, _COPY_BYTES):
+                yield (piece := store.read(str(key), start, min(start + _COPY_BYTES, stop)))
+                checksums.append(container.checksum(piece))
+            _verify(container.add_checksums(checksums) == block.checksum, store, key, column)
+
+    sizes = {
+        column: (sum(block.size for _, block in found), container.add_checksums(block.checksum for _, block in found))
+        for column, found in places.items()
+    }
+    merged = _write(store, keys[0].stream, (keys[0].first, keys[-1].last), contents[0], sizes, pieces)
+    for key in keys:
+        store.delete(str(key))
+    return merged
+
+
+def _write(
+    store: FolderStore,
+    stream: Stream,
+    flushes: tuple[int, int],
+    contents: Contents,
+    sizes: Mapping[Column, tuple[int, int]],
+    pieces: Callable[[Column], Iterable[bytes]],
+) -> SegmentKey:
+    layouts = {fields: number for number, fields in enumerate(dict.fromkeys(column.fields for column in sizes))}
+    description = {
+        "format": VERSION,
+        "layouts": list(layouts),
+        "columns": [
+            [c.name, c.dtype, c.ndim, layouts[c.fields], checksum, c.shard and [c.shard.shape, c.shard.offset]]
+            for c, (_, checksum) in sizes.items()
+        ],
+        "tensors": [_listed_to_json(listed) for listed in contents.tensors.values()],
+        "events": contents.events,
+        "progress": contents.progress,
+    }
+    entries = [("steps", "F64", contents.steps.shape, contents.steps.nbytes)]
+    for number, (column, (size, _)) in enumerate(sizes.items()):
+        entries.append((str(number), "F64", (size // (8 * column.width), column.width), size))
+    metadata = {"tensortap": json.dumps(description, separators=(",", ":"), default=str)}
+    head = container.header(entries, metadata) + contents.steps.astype("<f8").tobytes()
+    key = SegmentKey(stream, *flushes, len(head), zlib.crc32(head))
+    with store.create(str(key)) as file:
+        pending = bytearray(head)
+        for column in sizes:
+            for piece in pieces(column):
+                pending += piece
+                if len(pending) >= _COPY_BYTES:
+                    write_all(file, bytes(pending))
+                    pending.clear()
+        write_all(file, bytes(pending))
+    return key
+
+
+def read_segment(store: Store, key: SegmentKey) -> Segment:
+    """One ranged read, which leaves the columns where they are."""
+    place = f"{store.location}/{key}"
+    if key.head > HEAD_LIMIT:
+        raise FormatError(f"{place} declares a header of {key.head} bytes; the limit is {HEAD_LIMIT}. Remove it.")
+    head = store.read(str(key), 0, key.head)
+    if len(head) != key.head or zlib.crc32(head) != key.crc:
+        raise FormatError(f"{place} is damaged or cut short: its header fails its checksum. Restore it from a copy.")
+    try:
+        table, start = container.parse_header(head)
+        description = check_version(json.loads(table["__metadata__"]["tensortap"]), place)
+        layouts = [tuple(fields) for fields in description["layouts"]]
+        blocks = {}
+        for number, (name, dtype, ndim, layout, checksum, shard) in enumerate(description["columns"]):
+            column = Column(name, dtype, ndim, layouts[layout], shard and Shard(tuple(shard[0]), tuple(shard[1])))
+            begin, end = table[str(number)]["data_offsets"]
+            if ndim < 0 or not 0 <= begin <= end or (end - begin) % (8 * column.width):
+                raise ValueError(f"the records of {name} do not fill their space")
+            blocks[column] = Block(start + begin, end - begin, checksum)
+        contents = Contents(
+            np.frombuffer(head[start:], "<f8").reshape(-1, len(STEP_FIELDS)),
+            {entry["name"]: _listed_from_json(entry) for entry in description["tensors"]},
+            [dict(event) for event in description["events"]],
+            {mode: int(count) for mode, count in description["progress"].items()},
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise FormatError(f"{place} is not a tensortap segment ({error!r}). Move it out of the trial.") from None
+    return Segment(key, contents, blocks)
+
+
+def read_column(store: Store, segment: Segment, column: Column) -> Floats:
+    block = segment.blocks[column]
+    data = store.read(str(segment.key), block.start, block.start + block.size)
+    _verify(len(data) == block.size and container.checksum(data) == block.checksum, store, segment.key, column)
+    return np.frombuffer(data, "<f8").reshape(-1, column.width)
+
+
+def _verify(intact: bool, store: Store, key: SegmentKey, column: Column) -> None:
+    if not intact:
+        raise FormatError(
+            f"{store.location}/{key} is damaged or cut short: {column.name} fails its checksum. Restore it from a copy."
+        )
+
+
+_INFO_FIELDS = frozenset(field.name for field in dataclasses.fields(TensorInfo))
+
+
+def _listed_to_json(listed: Listed) -> dict[str, Any]:
+    entry = {**vars(listed.info), "collections": listed.collections, "statistics": ",".join(listed.statistics)}
+    return {key: value for key, value in entry.items() if value}
+
+
+def _listed_from_json(entry: Mapping[str, Any]) -> Listed:
+    info = TensorInfo(**{**{key: entry[key] for key in entry.keys() & _INFO_FIELDS}, "kind": Kind(entry["kind"])})
+    return Listed(
+        info, tuple(entry.get("collections", ())), tuple(filter(None, entry.get("statistics", "").split(",")))
+    )

@@ -1,0 +1,117 @@
+"""Full tensors: safetensors files, and the fields by which a segment points into them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensortap.core.errors import FormatError
+from tensortap.core.format import VERSION, container
+from tensortap.core.stores import FolderStore, Store
+from tensortap.core.stores.folder import write_all
+
+#: `rows` and `sparse_dims` are 0 for a dense tensor.
+LOCATION_FIELDS = ("file", "offset", "size", "checksum", "rows", "sparse_dims")
+#: The most elements that a sparse tensor may have when it is made dense on read.
+DENSE_LIMIT = 1 << 33
+_CHECKSUM_MODULUS = (1 << 53) - 111  # the largest prime that a float64 field holds exactly
+
+#: A dtype's safetensors code, and the NumPy type of its stored bytes. Complex numbers are stored as pairs of reals.
+_STORED: Mapping[str, tuple[str, str]] = {
+    "bool": ("BOOL", "?"),
+    "bfloat16": ("BF16", "<u2"),
+    "complex64": ("F32", "<c8"),
+    "complex128": ("F64", "<c16"),
+    **{f"float{8 * size}": (f"F{8 * size}", f"<f{size}") for size in (2, 4, 8)},
+    **{f"int{8 * size}": (f"I{8 * size}", f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": (f"U{8 * size}", f"<u{size}") for size in (1, 2, 4, 8)},
+}
+
+
+def stored_dtype(dtype: str) -> str:
+    """Types that NumPy and safetensors do not share, such as 8-bit floats, are widened to float32."""
+    return dtype if dtype in _STORED else "float32"
+
+
+def readable_dtype(dtype: str) -> str:
+    return "float32" if dtype == "bfloat16" else stored_dtype(dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class HostTensor:
+    """A C-contiguous copy that nobody else writes to. bfloat16 comes as 16-bit integers with the same bits.
+
+    A sparse tensor has int64 `indices` of shape (sparse dimensions, rows), with no repeats, and one row of `data` each.
+    """
+
+    dtype: str
+    data: NDArray[Any]
+    indices: NDArray[np.int64] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.indices is None else self.indices.nbytes)
+
+
+def write_tensors(store: FolderStore, key: str, file: int, tensors: Mapping[str, HostTensor]) -> list[tuple[int, ...]]:
+    """Writes one file, and returns the location fields of each tensor in the order given."""
+    names = sorted(tensors, key=lambda name: -tensors[name].data.itemsize)  # widest first keeps each one aligned
+    arrays = {name: _arrays(name, tensors[name]) for name in names}
+    head = _header(tuple((*entry, a.shape, a.nbytes) for name in names for entry, a in arrays[name].items()))
+    locations, offset = {}, len(head)
+    with store.create(key) as output:
+        write_all(output, head)
+        for name in names:
+            pieces = [array.reshape(-1).view(np.uint8).data for array in arrays[name].values()]
+            total = container.add_checksums(map(container.checksum, pieces)) % _CHECKSUM_MODULUS
+            for piece in pieces:
+                write_all(output, piece)
+            size, indices = tensors[name].nbytes, tensors[name].indices
+            locations[name] = (file, offset, size, total, *((0, 0) if indices is None else indices.shape[::-1]))
+            offset += size
+    return [locations[name] for name in tensors]
+
+
+def _arrays(name: str, tensor: HostTensor) -> dict[tuple[str, str], NDArray[Any]]:
+    data = tensor.data
+    if data.dtype.kind == "c":
+        data = data.reshape(-1).view(data.real.dtype).reshape(*data.shape, 2)
+    code = _STORED[stored_dtype(tensor.dtype)][0]
+    if tensor.indices is None:
+        return {(name, code): data}
+    return {(f"{name}:indices", "I64"): tensor.indices, (f"{name}:values", code): data}
+
+
+@lru_cache(maxsize=8)
+def _header(entries: tuple[tuple[str, str, tuple[int, ...], int], ...]) -> bytes:
+    return container.header(entries, {"tensortap_format": str(VERSION)})
+
+
+def read_tensor(store: Store, key: str, dtype: str, shape: Sequence[int], location: Mapping[str, int]) -> NDArray[Any]:
+    """One ranged read, checked and made dense."""
+    place, size = f"{store.location}/{key}", location["size"]
+    data = store.read(key, location["offset"], location["offset"] + size)
+    if len(data) != size:
+        raise FormatError(f"{place} is cut short: {len(data)} of a tensor's {size} bytes are there. Restore the file.")
+    if container.checksum(data) % _CHECKSUM_MODULUS != location["checksum"]:
+        raise FormatError(f"{place} is damaged: a tensor fails its checksum. Restore the file from a copy.")
+    rows, sparse_dims = location["rows"], location["sparse_dims"]
+    try:
+        values = np.frombuffer(data, _STORED[stored_dtype(dtype)][1], offset=8 * rows * sparse_dims)
+        values = (values.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else values.copy()
+        if not sparse_dims:
+            return values.reshape(shape)
+        if math.prod(shape) > DENSE_LIMIT:
+            raise ValueError(f"a dense array of shape {tuple(shape)} has more than {DENSE_LIMIT} elements")
+        dense = np.zeros(shape, values.dtype)
+        indices = np.frombuffer(data, "<i8", rows * sparse_dims).reshape(sparse_dims, rows)
+        dense[tuple(indices)] = values.reshape(rows, *shape[sparse_dims:])
+    except (ValueError, IndexError) as error:
+        raise FormatError(f"{place} holds a tensor that cannot be read: {error}.") from None
+    return dense

@@ -1,0 +1,56 @@
+"""What a recorded tensor is. Collections and rules select by this, never by guessing from a name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Kind(str, Enum):
+    WEIGHT = "weight"
+    BIAS = "bias"
+    GRADIENT = "gradient"
+    MODEL_INPUT = "model_input"
+    MODEL_OUTPUT = "model_output"
+    LAYER_INPUT = "layer_input"
+    LAYER_OUTPUT = "layer_output"
+    LABEL = "label"
+    PREDICTION = "prediction"
+    LOSS = "loss"
+    METRIC = "metric"
+    LEARNING_RATE = "learning_rate"
+    SCALAR = "scalar"
+    OPTIMIZER_STATE = "optimizer_state"
+    INCIDENT = "incident"
+
+
+PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS})
+ACTIVATIONS = frozenset({Kind.MODEL_INPUT, Kind.MODEL_OUTPUT, Kind.LAYER_INPUT, Kind.LAYER_OUTPUT})
+NEVER_REDUCED = frozenset({Kind.LOSS, Kind.METRIC, Kind.LEARNING_RATE, Kind.SCALAR})
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """Where a tensor comes from.
+
+    Attributes:
+        model: The name of the model that it belongs to.
+        layer: The layer's path in that model; empty for the model itself.
+        layer_type: The name of the layer's class.
+        order: The layer's place in its model's execution order. Layers not seen running follow in definition order.
+        parameter: For a gradient or optimizer state, the name of its weight.
+        optimizer: For a loss that was backpropagated, or a learning rate, the name of its optimizer.
+        objective: True for a loss that was backpropagated, as opposed to one of its terms.
+        replayed: True when the values come from a second forward pass, whose dropout masks may differ.
+    """
+
+    name: str
+    kind: Kind
+    model: str = ""
+    layer: str = ""
+    layer_type: str = ""
+    order: int = 0
+    parameter: str = ""
+    optimizer: str = ""
+    objective: bool = False
+    replayed: bool = False

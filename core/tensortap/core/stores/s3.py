@@ -1,0 +1,110 @@
+"""A store under a prefix on S3. boto3 takes the credentials and `AWS_ENDPOINT_URL` from the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from tensortap.core.errors import ObjectMissing, StoreError
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_MULTIPART_FROM = 256 << 20
+_ADVICE = {
+    "NoSuchBucket": "Create the bucket, or check its name.",
+    "AccessDenied": "Check that the credentials may list, get, put and delete objects there.",
+}
+
+
+class S3Store:
+    """Pass `retries=False` inside a training process, and retry in the caller.
+
+    botocore's back-off draws from the global `random` generator, which would change the script's random numbers.
+    """
+
+    def __init__(self, bucket: str, prefix: str, *, retries: bool = True) -> None:
+        self._bucket, self._prefix, self._retries = bucket, f"{prefix}/" if prefix else "", retries
+        self.location = f"s3://{bucket}/{prefix}".rstrip("/")
+
+    @cached_property
+    def _client(self) -> S3Client:
+        config = Config(
+            connect_timeout=5,
+            read_timeout=30,
+            max_pool_connections=32,
+            retries={"mode": "standard", "total_max_attempts": 3 if self._retries else 1},
+        )
+        return boto3.session.Session().client("s3", config=config)
+
+    @contextmanager
+    def _explained(self, verb: str, key: str) -> Iterator[None]:
+        place = f"{self.location}/{key}"
+        try:
+            yield
+        except ClientError as error:
+            code = error.response.get("Error", {}).get("Code", "")
+            if code == "NoSuchKey":
+                raise ObjectMissing(f"{place} does not exist.") from None
+            advice = _ADVICE.get(code, "Check the bucket, its region and the credentials.")
+            raise StoreError(f"Cannot {verb} {place}: {code}. {advice}") from error
+        except NoCredentialsError as error:
+            raise StoreError(f"Cannot {verb} {place}: no AWS credentials. Set them up as for the AWS CLI.") from error
+        except (BotoCoreError, Boto3Error, ValueError) as error:
+            raise StoreError(f"Cannot {verb} {place}: {error}. Check the network and AWS_ENDPOINT_URL.") from error
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained("write", key):
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+
+    def put_file(self, key: str, path: str) -> None:
+        try:
+            file = open(path, "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            raise ObjectMissing(f"{path} does not exist.") from None
+        with file, self._explained("write", key):
+            if os.fstat(file.fileno()).st_size < _MULTIPART_FROM:
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=file)
+            else:
+                # No thread can be started while the interpreter exits, which is when the last upload happens.
+                parts = TransferConfig(multipart_chunksize=16 << 20, use_threads=False)
+                self._client.upload_fileobj(file, self._bucket, self._prefix + key, Config=parts)
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
+        with self._explained("read", key):
+            if stop is not None and stop <= start:
+                return b""
+            span = f"bytes={start}-{'' if stop is None else stop - 1}"
+            try:
+                return self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, Range=span)["Body"].read()
+            except ClientError as error:
+                if error.response.get("Error", {}).get("Code") == "InvalidRange":
+                    return b""
+                raise
+
+    def list(self, folder: str) -> dict[str, int]:
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+        with self._explained("list", folder):
+            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+            objects = [(item["Key"], item["Size"]) for page in pages for item in page.get("Contents", ())]
+        return {key.removeprefix(self._prefix): size for key, size in sorted(objects) if not key.endswith("/")}
+
+    def folders(self) -> tuple[str, ...]:
+        with self._explained("list", ""):
+            paginator = self._client.get_paginator("list_objects_v2")
+            pages = paginator.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/")
+            prefixes = [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", ())]
+        return tuple(sorted(prefix.removeprefix(self._prefix).rstrip("/") for prefix in prefixes))
+
+    def delete(self, key: str) -> None:
+        with self._explained("delete", key):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)

@@ -1,0 +1,111 @@
+"""Copies a trial from the local spool, where it is always written first, to its place on S3."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from tensortap.core.errors import ObjectMissing, StoreError
+from tensortap.core.format import keys
+from tensortap.core.stores import FolderStore, Store
+
+_ROUND_SECONDS = 1.0
+#: Uploaded tensor files stay in the spool, so that it can be read too, until there are more than these.
+_KEPT_BYTES = 1 << 30
+_KEPT_FILES = 2000
+
+
+class Uploader:
+    """Mirrors the streams that `owns` accepts, in rounds, from a thread of its own.
+
+    Data goes before the segments that point to it, and end markers go last, so the copy is a valid trial at any moment.
+    """
+
+    def __init__(
+        self, spool: FolderStore, remote: Store, owns: Callable[[keys.Stream], bool], warn: Callable[[str], None]
+    ) -> None:
+        self._spool, self._remote, self._owns, self._warn = spool, remote, owns, warn
+        self._index: set[str] = set()
+        self._kept: dict[str, int] = {}
+        self._kept_bytes = 0
+        self._error: StoreError | None = None
+        self._progressed = time.monotonic()
+        self._finishing, self._abandoned, self._done = threading.Event(), threading.Event(), threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="tensortap-uploader", daemon=True).start()
+
+    def finish(self, patience: float = 20.0) -> bool:
+        """Waits for the rest to arrive. Gives up, saying where the data is, after `patience` seconds of no progress."""
+        self._progressed = time.monotonic()
+        self._finishing.set()
+        while not self._done.wait(0.1):
+            # One large object can take a while; a refusal is known at once.
+            if time.monotonic() - self._progressed > (patience if self._error else 15 * patience):
+                self._abandoned.set()
+                self._warn(
+                    f"The trial did not reach {self._remote.location}. {self._error or 'The upload hangs.'} "
+                    f"What is missing there is in {self._spool.location}."
+                )
+                return False
+        return True
+
+    def _run(self) -> None:
+        warned = False
+        while not self._abandoned.is_set():
+            last_round = self._finishing.is_set()
+            try:
+                complete = self.sync()
+            except StoreError as error:
+                if not warned:
+                    self._warn(f"{error} Meanwhile the trial is kept in {self._spool.location}.")
+                complete, warned, self._error = False, True, error
+            if complete and last_round:
+                self._done.set()
+                return
+            (self._abandoned if last_round else self._finishing).wait(_ROUND_SECONDS)
+
+    def sync(self) -> bool:
+        """One round. False when a file was merged away meanwhile, and another round is needed to catch up."""
+        listings = [found for found in keys.parse_index(self._spool.list(keys.INDEX)) if self._owns(found.stream)]
+        complete = True
+        # A supervisor's end marker vouches for its workers, so it goes after theirs.
+        for listing in sorted(listings, key=lambda found: found.stream.role == "host"):
+            current = [key for key in listing.current_keys() if key not in self._index]
+            if listing.stream.role == "host" and not complete:
+                current = [key for key in current if key != listing.stream.end_key]
+            try:
+                self._copy_tensors(listing.stream)
+                for key in current:
+                    self._copy(key)
+                    self._index.add(key)
+            except ObjectMissing:
+                complete = False
+        for listing in keys.parse_index(self._index):
+            for key in listing.superseded:
+                self._index.discard(key)
+                self._delete(key)
+        return complete
+
+    def _copy_tensors(self, stream: keys.Stream) -> None:
+        for key, size in self._spool.list(f"{keys.TENSORS}/{stream}").items():
+            if key not in self._kept:
+                self._copy(key)
+                self._kept[key] = size
+                self._kept_bytes += size
+        while self._kept_bytes > _KEPT_BYTES or len(self._kept) > _KEPT_FILES:
+            oldest = next(iter(self._kept))
+            self._spool.delete(oldest)
+            self._kept_bytes -= self._kept.pop(oldest)
+
+    def _copy(self, key: str) -> None:
+        self._remote.put_file(key, self._spool.path(key))
+        self._progressed, self._error = time.monotonic(), None
+
+    def _delete(self, key: str) -> None:
+        """Readers pass over superseded objects, so credentials that may not delete cost only space."""
+        try:
+            self._remote.delete(key)
+        except StoreError:
+            return

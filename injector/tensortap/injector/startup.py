@@ -1,0 +1,5 @@
+"""Turns injection on."""
+
+
+def start() -> None:
+    pass
