@@ -38,6 +38,7 @@ def free_ports(count: int) -> list[int]:
 @contextmanager
 def s3_server(folder: Path) -> Iterator[str]:
     """Gives the server's URL, once it takes writes."""
+    os.environ.update(DUMMY_AWS)  # without keys, boto3 would go looking for some
     port, *others = free_ports(8)
     log = folder / "server.log"
     with log.open("wb") as output:
