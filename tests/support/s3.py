@@ -42,7 +42,9 @@ def s3_server(folder: Path) -> Iterator[str]:
     port, *others = free_ports(8)
     log = folder / "server.log"
     with log.open("wb") as output:
-        server = subprocess.Popen(_command(folder, port, others), stdout=output, stderr=output, cwd=folder)
+        # By default SeaweedFS gives a bucket seven volumes, and a new server waits 15 seconds before the second.
+        env = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        server = subprocess.Popen(_command(folder, port, others), stdout=output, stderr=output, cwd=folder, env=env)
     try:
         url = f"http://127.0.0.1:{port}"
         client = boto3.client("s3", endpoint_url=url, config=Config(retries={"total_max_attempts": 1}))
