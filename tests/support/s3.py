@@ -37,29 +37,25 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def s3_server(folder: Path) -> Iterator[str]:
-    """Gives the server's URL, once it takes writes."""
+    """Gives the server's URL. In its first 20 seconds, SeaweedFS makes writes to a second bucket wait."""
     os.environ.update(DUMMY_AWS)  # without keys, boto3 would go looking for some
     port, *others = free_ports(8)
     log = folder / "server.log"
     with log.open("wb") as output:
-        # By default SeaweedFS gives a bucket seven volumes, and a new server waits 15 seconds before the second.
-        env = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        server = subprocess.Popen(_command(folder, port, others), stdout=output, stderr=output, cwd=folder, env=env)
+        server = subprocess.Popen(_command(folder, port, others), stdout=output, stderr=output, cwd=folder)
     try:
         url = f"http://127.0.0.1:{port}"
         client = boto3.client("s3", endpoint_url=url, config=Config(retries={"total_max_attempts": 1}))
 
-        def takes_writes() -> bool:
+        def answers() -> bool:
             assert server.poll() is None, f"The S3 server exited:\n{log.read_text()[-3000:]}"
             try:
-                if not client.list_buckets()["Buckets"]:
-                    client.create_bucket(Bucket="probe")
-                client.put_object(Bucket="probe", Key="probe", Body=b"probe")
+                client.list_buckets()
             except (BotoCoreError, ClientError):
                 return False
             return True
 
-        wait_for(takes_writes, "the S3 server")
+        wait_for(answers, "the S3 server")
         yield url
     finally:
         server.kill()
