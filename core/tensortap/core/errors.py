@@ -32,7 +32,11 @@ class ObjectMissing(StoreError):
 
 
 class FormatError(TensortapError):
-    """An object is damaged, foreign, or from a newer version."""
+    """An object is damaged or foreign, or cannot be read for another reason of format."""
+
+
+class NewerFormat(FormatError):
+    """An object is from a newer version of tensortap."""
 
 
 class TrialNotFound(TensortapError, FileNotFoundError):

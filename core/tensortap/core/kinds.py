@@ -26,7 +26,6 @@ class Kind(str, Enum):
 
 PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS})
 ACTIVATIONS = frozenset({Kind.MODEL_INPUT, Kind.MODEL_OUTPUT, Kind.LAYER_INPUT, Kind.LAYER_OUTPUT})
-NEVER_REDUCED = frozenset({Kind.LOSS, Kind.METRIC, Kind.LEARNING_RATE, Kind.SCALAR})
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class TensorInfo:
         model: The name of the model that it belongs to.
         layer: The layer's path in that model; empty for the model itself.
         layer_type: The name of the layer's class.
-        order: The layer's place in its model's execution order. Layers not seen running follow in definition order.
+        order: Sorts tensors as the forward pass meets them: a layer's inputs, its parameters, its outputs. A gradient
+            has the order of its parameter. Layers that were not seen running are in the order of their definition.
         parameter: For a gradient or optimizer state, the name of its weight.
         optimizer: For a loss that was backpropagated, or a learning rate, the name of its optimizer.
         objective: True for a loss that was backpropagated, as opposed to one of its terms.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from tensortap.core.errors import ObjectMissing, StoreError
-from tensortap.core.format import keys
+from tensortap.core.format import keys, markers
 from tensortap.core.stores import FolderStore, Store
 
 _ROUND_SECONDS = 1.0
@@ -30,22 +30,25 @@ class Uploader:
         self._kept: dict[str, int] = {}
         self._kept_bytes = 0
         self._error: StoreError | None = None
-        self._progressed = time.monotonic()
+        self._progressed = self._vouched = time.monotonic()
+        self._alive: list[keys.Stream] = []
         self._finishing, self._abandoned, self._done = threading.Event(), threading.Event(), threading.Event()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="tensortap-uploader", daemon=True).start()
 
-    def finish(self, patience: float = 20.0) -> bool:
+    def finish(self, patience: float = 20.0, give_up: Callable[[], bool] = lambda: False) -> bool:
         """Waits for the rest to arrive. Gives up, saying where the data is, after `patience` seconds of no progress."""
         self._progressed = time.monotonic()
         self._finishing.set()
         while not self._done.wait(0.1):
             # One large object can take a while; a refusal is known at once.
-            if time.monotonic() - self._progressed > (patience if self._error else 15 * patience):
+            hangs = time.monotonic() - self._progressed > (patience if self._error else 15 * patience)
+            if hangs or give_up():
                 self._abandoned.set()
+                cause = self._error or ("The upload hangs." if hangs else "The upload was interrupted.")
                 self._warn(
-                    f"The trial did not reach {self._remote.location}. {self._error or 'The upload hangs.'} "
+                    f"The trial did not reach {self._remote.location}. {cause} "
                     f"What is missing there is in {self._spool.location}."
                 )
                 return False
@@ -69,7 +72,9 @@ class Uploader:
     def sync(self) -> bool:
         """One round. False when a file was merged away meanwhile, and another round is needed to catch up."""
         listings = [found for found in keys.parse_index(self._spool.list(keys.INDEX)) if self._owns(found.stream)]
-        complete = True
+        complete, self._vouched = True, time.monotonic()
+        recent = time.time() - markers.LOST_AFTER_SECONDS
+        self._alive = [found.stream for found in listings if found.ended or found.last_seen > recent]
         # A supervisor's end marker vouches for its workers, so it goes after theirs.
         for listing in sorted(listings, key=lambda found: found.stream.role == "host"):
             current = [key for key in listing.current_keys() if key not in self._index]
@@ -102,6 +107,16 @@ class Uploader:
     def _copy(self, key: str) -> None:
         self._remote.put_file(key, self._spool.path(key))
         self._progressed, self._error = time.monotonic(), None
+        if self._progressed - self._vouched >= markers.BEAT_SECONDS:
+            self._vouch()
+
+    def _vouch(self) -> None:
+        """In a long round the streams' own beats wait behind their data, and the job would read as lost."""
+        self._vouched = time.monotonic()
+        for stream in self._alive:
+            if stream.end_key not in self._index:
+                self._remote.put(key := stream.beat_key(), b"")
+                self._index.add(key)
 
     def _delete(self, key: str) -> None:
         """Readers pass over superseded objects, so credentials that may not delete cost only space."""

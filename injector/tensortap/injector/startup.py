@@ -1,5 +1,58 @@
-"""Turns injection on."""
+"""Turns injection on. tensortap.pth calls `start` when the environment points to a config.
+
+Nothing heavy is imported until the script imports a framework. Even NumPy must wait: a script may set its thread count
+first.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from tensortap.core import environment
+from tensortap.injector.origin import Origin
+from tensortap.injector.watcher import ImportWatcher
+
+ADAPTERS = {"torch": "tensortap.injector.torch:attach"}
+_NO = ("0", "false", "no", "off")
 
 
 def start() -> None:
-    pass
+    """Safe to call twice, which a .pth file in a virtual environment does."""
+    if os.environ.get(environment.DISABLE, "").strip().lower() not in ("", *_NO):
+        return
+    if os.environ.get(environment.USE_SMDEBUG, "").strip().lower() in _NO:
+        return
+    if any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
+        return
+    injection = _Injection(Origin.of_this_process())
+    ImportWatcher(ADAPTERS, injection.attach).install()
+    # Registered before the script can register anything, so it runs after the script's own exit handlers.
+    atexit.register(injection.finish)
+
+
+class _Injection:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._attached = False
+
+    def attach(self, framework: str) -> None:
+        self._attached = True
+        try:
+            from tensortap.injector import session
+
+            session.attach(self._origin, framework, ADAPTERS[framework])
+        except Exception as error:
+            print(f"tensortap: cannot record this run: {error!r}. Training goes on.", file=sys.stderr)
+
+    def finish(self) -> None:
+        ours = any(f"tensortap.{part}" in sys.modules for part in ("sdk", "containers", "trials"))
+        report_if_empty = self._origin.speaks_for_the_run() and (self._attached or not ours)
+        if self._attached or report_if_empty:
+            try:
+                from tensortap.injector import session
+
+                session.finish(self._origin, report_if_empty)
+            except Exception as error:
+                print(f"tensortap: cannot finish the trial: {error!r}.", file=sys.stderr)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensortap.core.kinds import ACTIVATIONS, Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
@@ -78,6 +79,25 @@ class Collection:
 
     def may_hold(self, kind: Kind) -> bool:
         return kind in self.kinds or bool(self.patterns)
+
+    def describe(self) -> dict[str, Any]:
+        """As a trial stores it, in the config's own words."""
+        schedules = {
+            mode.name: {
+                "save_interval": schedule.interval,
+                "save_steps": sorted(schedule.steps),
+                "start_step": schedule.start,
+                "end_step": schedule.end,
+            }
+            for mode, schedule in self.schedules.items()
+        }
+        return {
+            "name": self.name,
+            "include_regex": [pattern.pattern for pattern in self.patterns],
+            "save_config": schedules,
+            "reductions": list(self.statistics),
+            "save_raw_tensor": self.full,
+        }
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tensortap.core.errors import FormatError
+from tensortap.core.errors import FormatError, NewerFormat
 from tensortap.core.format import VERSION
 from tensortap.core.format.keys import Stream
-from tensortap.core.stores import Store
+from tensortap.core.stores import Readable, Store
 
 BEAT_SECONDS = 5.0
 #: A stream with no end marker that has been silent for this long reads as lost.
@@ -23,11 +23,11 @@ def check_version(document: Any, place: str) -> dict[str, Any]:
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise FormatError(f"{place} was not written by tensortap. Move it out of the trial.")
     if document["format"] > VERSION:
-        raise FormatError(f"{place} uses format {document['format']}, newer than {VERSION}. Upgrade tensortap.")
+        raise NewerFormat(f"{place} uses format {document['format']}, newer than {VERSION}. Upgrade tensortap.")
     return document
 
 
-def read_marker(store: Store, key: str) -> dict[str, Any]:
+def read_marker(store: Readable, key: str) -> dict[str, Any]:
     place = f"{store.location}/{key}"
     try:
         return check_version(json.loads(store.read(key, 0, _MARKER_LIMIT)), place)

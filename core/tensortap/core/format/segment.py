@@ -21,7 +21,7 @@ from tensortap.core.format.keys import SegmentKey, Stream
 from tensortap.core.format.markers import check_version
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.statistics import Floats
-from tensortap.core.stores import FolderStore, Store
+from tensortap.core.stores import FolderStore, Readable
 from tensortap.core.stores.folder import write_all
 
 STEP_FIELDS = ("mode", "step", "global_step", "time", "skipped")
@@ -109,11 +109,11 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
     The new segment is whole before any old one goes, and readers pass over segments that another one covers, so a
     crash at any point loses and doubles nothing.
     """
-    contents, places = [], dict[Column, list[tuple[SegmentKey, Block]]]()
+    contents = Contents.joined([])
+    places: dict[Column, list[tuple[SegmentKey, Block]]] = {}
     for key in keys:
         segment = read_segment(store, key)
-        # Segments mostly list the same tensors; one copy of the catalogue is enough.
-        contents = [Contents.joined([*contents, segment.contents])]
+        contents = Contents.joined([contents, segment.contents])
         for column, block in segment.blocks.items():
             places.setdefault(column, []).append((key, block))
 
@@ -129,7 +129,7 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
         column: (sum(block.size for _, block in found), container.add_checksums(block.checksum for _, block in found))
         for column, found in places.items()
     }
-    merged = _write(store, keys[0].stream, (keys[0].first, keys[-1].last), contents[0], sizes, pieces)
+    merged = _write(store, keys[0].stream, (keys[0].first, keys[-1].last), contents, sizes, pieces)
     for key in keys:
         store.delete(str(key))
     return merged
@@ -173,7 +173,7 @@ def _write(
     return key
 
 
-def read_segment(store: Store, key: SegmentKey) -> Segment:
+def read_segment(store: Readable, key: SegmentKey) -> Segment:
     """One ranged read, which leaves the columns where they are."""
     place = f"{store.location}/{key}"
     if key.head > HEAD_LIMIT:
@@ -203,14 +203,14 @@ def read_segment(store: Store, key: SegmentKey) -> Segment:
     return Segment(key, contents, blocks)
 
 
-def read_column(store: Store, segment: Segment, column: Column) -> Floats:
+def read_column(store: Readable, segment: Segment, column: Column) -> Floats:
     block = segment.blocks[column]
     data = store.read(str(segment.key), block.start, block.start + block.size)
     _verify(len(data) == block.size and container.checksum(data) == block.checksum, store, segment.key, column)
     return np.frombuffer(data, "<f8").reshape(-1, column.width)
 
 
-def _verify(intact: bool, store: Store, key: SegmentKey, column: Column) -> None:
+def _verify(intact: bool, store: Readable, key: SegmentKey, column: Column) -> None:
     if not intact:
         raise FormatError(
             f"{store.location}/{key} is damaged or cut short: {column.name} fails its checksum. Restore it from a copy."

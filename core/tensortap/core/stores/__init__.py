@@ -6,10 +6,10 @@ import os
 import re
 
 from tensortap.core.errors import ConfigError
-from tensortap.core.stores.base import Store
+from tensortap.core.stores.base import Readable, Store
 from tensortap.core.stores.folder import FolderStore
 
-__all__ = ["FolderStore", "Store", "is_s3", "open_store", "split_s3"]
+__all__ = ["FolderStore", "Readable", "Store", "is_s3", "open_store", "split_s3"]
 
 
 def is_s3(path: str) -> bool:

@@ -5,21 +5,23 @@ from __future__ import annotations
 from typing import Protocol
 
 
-class Store(Protocol):
-    """Immutable objects under keys with `/` between their parts. Failures raise `StoreError`."""
-
+class Readable(Protocol):
     @property
     def location(self) -> str:
         """The absolute folder or s3:// path, with no slash at the end."""
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
+        """The bytes in [start, stop), fewer if the object ends first. Raises `ObjectMissing`."""
+
+
+class Store(Readable, Protocol):
+    """Immutable objects under keys with `/` between their parts. Failures raise `StoreError`."""
 
     def put(self, key: str, data: bytes) -> None:
         """Readers see the whole object or none of it."""
 
     def put_file(self, key: str, path: str) -> None:
         """Like `put`, for a local file of any size."""
-
-    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
-        """The bytes in [start, stop), fewer if the object ends first. Raises `ObjectMissing`."""
 
     def list(self, folder: str) -> dict[str, int]:
         """The size of each object below a folder, by its whole key, sorted. `""` lists the whole store."""

@@ -1,0 +1,1 @@
+"""smdebug.core."""

@@ -1,0 +1,3 @@
+from tensortap.core.modes import ModeKeys
+
+__all__ = ["ModeKeys"]

@@ -1,0 +1,3 @@
+from tensortap.trials import Trial, create_trial
+
+__all__ = ["Trial", "create_trial"]

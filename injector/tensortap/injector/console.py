@@ -1,0 +1,13 @@
+"""Our messages to the user.
+
+They go straight to stderr: a script may turn warnings into errors, or send its logging to stdout.
+"""
+
+import sys
+from contextlib import suppress
+
+
+def say(message: str) -> None:
+    with suppress(OSError, ValueError, AttributeError, RuntimeError):
+        sys.stderr.write(f"tensortap: {message}\n")
+        sys.stderr.flush()

@@ -1,0 +1,50 @@
+"""What the processes of one launch must agree on, handed down through the environment."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from tensortap.core import environment
+
+_SEPARATOR = "\x1f"
+
+
+class Origin:
+    """The first injected process of a launch. Relative paths start from its working directory, wherever others move.
+
+    Not a dataclass, since importing that module would take longer than the rest of start-up.
+    """
+
+    def __init__(self, given: str, folder: str, name: str, token: str, pid: str) -> None:
+        self.config_file = os.path.join(folder, given)
+        self.folder, self.name, self.token = folder, name, token
+        self._pid = pid
+
+    @classmethod
+    def of_this_process(cls) -> Origin:
+        variables = os.environ
+        given = (
+            variables.get(environment.CONFIG)
+            or variables.get(environment.SMDEBUG_CONFIG)
+            or environment.SAGEMAKER_CONFIG_FILE
+        )
+        job = variables.get(environment.JOB, "")
+        parts = variables.get(environment.ORIGIN, "").split(_SEPARATOR)
+        if len(parts) != 5 or parts[0] != given or job not in ("", parts[3]):
+            token = job if len(job) == 8 and not job.strip("0123456789abcdef") else os.urandom(4).hex()
+            try:
+                folder = os.getcwd()
+            except OSError:
+                folder = os.sep
+            parts = [given, folder, f"{time.strftime('%Y%m%d-%H%M%S')}-{token[:4]}", token, str(os.getpid())]
+            variables[environment.ORIGIN] = _SEPARATOR.join(parts)
+        return cls(*parts)
+
+    @property
+    def on_sagemaker(self) -> bool:
+        return self.config_file == environment.SAGEMAKER_CONFIG_FILE
+
+    def speaks_for_the_run(self) -> bool:
+        """Whether this process is the one that the user started. On SageMaker, every helper program is injected."""
+        return self._pid == str(os.getpid()) and not self.on_sagemaker and environment.JOB not in os.environ

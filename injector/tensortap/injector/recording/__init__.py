@@ -1,0 +1,1 @@
+"""The one recorder: schedules, collections and the writer, with no framework in it."""

@@ -1,0 +1,81 @@
+"""Merges a stream's small segments into large ones as the run grows, so that a series stays a few reads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from tensortap.core.errors import TensortapError
+from tensortap.core.format.keys import SegmentKey
+from tensortap.core.format.segment import merge_segments
+from tensortap.core.stores import FolderStore
+
+FAN_IN = 8
+_LARGEST_MERGE = 2 << 30
+#: Bounds the time that a process spends merging as it exits.
+_LARGEST_LAST_MERGE = 128 << 20
+_PATIENCE_SECONDS = 30.0
+
+
+class Compactor:
+    """`FAN_IN` neighbours that hold equally many flushes become one segment, in a thread that no flush waits for."""
+
+    def __init__(self, store: FolderStore, failed: Callable[[Exception], None]) -> None:
+        self._store, self._failed = store, failed
+        self._arrived: deque[SegmentKey | None] = deque()
+        self._segments: list[SegmentKey] = []
+        self._thread: threading.Thread | None = None
+
+    def add(self, segment: SegmentKey) -> None:
+        self._arrived.append(segment)
+        if len(self._arrived) >= FAN_IN and not (self._thread and self._thread.is_alive()):
+            with suppress(RuntimeError):  # the interpreter is exiting, and `finish` is near
+                thread = threading.Thread(target=self._merge_equals, name="tensortap-compactor", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def forget(self) -> None:
+        """The segments so far no longer exist."""
+        self._arrived.append(None)
+
+    def finish(self) -> None:
+        """Merges the small segments at the end, so that most finished trials have just one."""
+        if self._thread:
+            self._thread.join(_PATIENCE_SECONDS)
+            if self._thread.is_alive():
+                return
+        self._merge_equals()
+        count, size = 0, 0
+        for segment in reversed(self._segments):
+            size += self._size(segment)
+            if size > _LARGEST_LAST_MERGE:
+                break
+            count += 1
+        if count > 1:
+            self._merge_last(count)
+
+    def _merge_equals(self) -> None:
+        while self._arrived:
+            segment = self._arrived.popleft()
+            self._segments = [*self._segments, segment] if segment else []
+            while len(last := self._segments[-FAN_IN:]) == FAN_IN and len({key.last - key.first for key in last}) == 1:
+                if sum(map(self._size, last)) > _LARGEST_MERGE:
+                    self._segments = []  # large enough as they are
+                else:
+                    self._merge_last(FAN_IN)
+
+    def _merge_last(self, count: int) -> None:
+        try:
+            self._segments[-count:] = [merge_segments(self._store, self._segments[-count:])]
+        except TensortapError as error:
+            self._segments = []  # they stay as they are, and readable
+            self._failed(error)
+
+    def _size(self, segment: SegmentKey) -> int:
+        try:
+            return os.path.getsize(self._store.path(str(segment)))
+        except OSError:
+            return 0

@@ -1,0 +1,182 @@
+"""Turns steps into the objects of one worker's stream. A failure to write is counted and stated, never raised."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensortap.core.format.keys import Stream
+from tensortap.core.format.markers import Markers
+from tensortap.core.format.segment import STEP_FIELDS, Contents, write_segment
+from tensortap.core.format.tensors import write_tensors
+from tensortap.core.stores import FolderStore, open_store
+from tensortap.core.upload import Uploader
+from tensortap.injector.console import say
+from tensortap.injector.recording.compactor import Compactor
+from tensortap.injector.recording.draft import Step, numbers_of
+from tensortap.injector.recording.selection import Target
+
+#: Records are flushed early at this size, and dropped at twice that if they cannot be written.
+_BUFFER_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Destination:
+    """With a `remote`, the folder is its spool. With no folder, a temporary one is used until all has arrived."""
+
+    folder: str | None
+    token: str
+    remote: str | None = None
+
+    @property
+    def location(self) -> str:
+        return str(self.remote or self.folder)
+
+
+class Output:
+    """Made, and told to `finish_upload`, by the training thread. The rest runs in the writer's thread."""
+
+    def __init__(self, destination: Destination, stream: Stream, facts: Mapping[str, Any]) -> None:
+        self._destination, self._stream, self._facts = destination, stream, facts
+        self._store = FolderStore(destination.folder or tempfile.mkdtemp(prefix="tensortap-"))
+        self.location = self._store.location
+        self._markers = Markers(self._store, stream)
+        self._compactor = Compactor(self._store, lambda error: self._warn(str(error)))
+        self._uploader: Uploader | None = None
+        self._started = self._warned = False
+        self._files = self._flushes = self._buffered = 0
+        self._steps = array("d")
+        self._columns: dict[Target, array[float]] = {}
+        self._events: list[dict[str, Any]] = []
+        self._progress: dict[str, int] = {}
+        self._flushed_progress: dict[str, int] = {}
+        self._lost: Counter[tuple[str, str]] = Counter()
+        if destination.remote:
+            with self._surviving("The upload"):
+                remote = open_store(destination.remote, retries=False)
+                self._uploader = Uploader(self._store, remote, stream.__eq__, say)
+                with suppress(RuntimeError):  # the interpreter is exiting; `finish_upload` copes
+                    self._uploader.start()
+
+    def open(self) -> None:
+        with self._surviving(None):
+            self._keep_started()
+
+    def note(self, event: dict[str, Any]) -> None:
+        self._events.append(event)
+
+    def lose(self, what: str, reason: str, count: int = 1) -> None:
+        self._lost[what, reason] += count
+
+    def add(self, step: Step) -> None:
+        mode, number, readings = step.mode.value, step.number, step.draft.readings
+        if step.global_number is not None:
+            self._progress[step.mode.name] = max(number + 1, self._progress.get(step.mode.name, 0))
+        if not readings:
+            return
+        with self._surviving("Steps"):
+            if step.waiter:
+                step.waiter()
+            locations = self._write_values(step)
+            for target, (_, shape, fields, values, _) in readings.items():
+                if values is not None and target not in locations:
+                    continue
+                records = self._columns.get(target)
+                if records is None:
+                    records = self._columns[target] = array("d")
+                record = [mode, number, *shape, *numbers_of(fields), *locations.get(target, ())]
+                records.fromlist(record)
+                self._buffered += 8 * len(record)
+            if step.global_number is not None:
+                self._steps.fromlist([mode, number, step.global_number, step.time, bool(numbers_of(step.skipped)[0])])
+        if self._buffered >= _BUFFER_BYTES:
+            self.flush()
+
+    def _write_values(self, step: Step) -> dict[Target, tuple[int, ...]]:
+        full = {target: reading.values for target, reading in step.draft.readings.items() if reading.values is not None}
+        if full:
+            with self._surviving("Full tensors of some steps"):
+                self._files += 1
+                key = self._stream.tensors_key(step.mode, step.number, self._files)
+                named = {target.column.name: values for target, values in full.items()}
+                places = dict(zip(named, write_tensors(self._store, key, self._files, named), strict=True))
+                return {target: places[target.column.name] for target in full}
+        return {}
+
+    def flush(self) -> None:
+        with self._surviving(None):
+            self._keep_started()
+            if self._columns or self._events or self._lost or self._progress != self._flushed_progress:
+                self._write_segment()
+            self._markers.beat()
+        if self._buffered >= 2 * _BUFFER_BYTES:
+            self.lose("Steps", "The folder could not be written.", len(self._steps) // len(STEP_FIELDS))
+            self._clear_records()
+
+    def close(self, status: str, reason: str) -> None:
+        self.flush()
+        with self._surviving(None):
+            self._compactor.finish()
+        with self._surviving(None):
+            self._markers.end(status, reason)
+
+    def finish_upload(self) -> None:
+        if self._uploader and self._uploader.finish() and not self._destination.folder:
+            shutil.rmtree(self.location, ignore_errors=True)
+
+    def _write_segment(self) -> None:
+        step = self._progress.get("TRAIN", 0)
+        losses = [
+            {"type": "gap", "step": step, "what": what, "reason": reason, "count": count}
+            for (what, reason), count in self._lost.items()
+        ]
+        contents = Contents(
+            np.array(self._steps).reshape(-1, len(STEP_FIELDS)),
+            {target.column.name: target.slot.listed for target in self._columns},
+            self._events + losses,
+            dict(self._progress),
+        )
+        columns = {target.column: records.tobytes() for target, records in self._columns.items()}
+        self._compactor.add(write_segment(self._store, self._stream, self._flushes, contents, columns))
+        self._flushes += 1
+        self._events, self._lost, self._flushed_progress = [], Counter(), contents.progress
+        self._clear_records()
+
+    def _clear_records(self) -> None:
+        self._steps, self._columns, self._buffered = array("d"), {}, 0
+
+    def _keep_started(self) -> None:
+        if self._started:
+            if os.path.exists(self._store.path(self._stream.start_key)):
+                return
+            self._started = False
+            self._compactor.forget()
+            self.lose("Earlier steps", "The trial's folder was removed while the job ran.")
+            self._warn(f"{self.location} was removed, with the steps saved so far; later ones are saved there again.")
+        self._markers.start(self._facts)
+        self._started = True
+
+    @contextmanager
+    def _surviving(self, lost: str | None) -> Iterator[None]:
+        """`lost` names what is gone if the block fails; None when the next flush tries again."""
+        try:
+            yield
+        except Exception as error:
+            cause = getattr(error.__cause__, "strerror", None) or repr(error)
+            if lost:
+                self.lose(lost, f"Writing failed: {cause}.")
+            self._warn(str(error) if isinstance(error, OSError) else f"cannot write the trial: {error!r}.")
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            say(f"{message} Training goes on.")

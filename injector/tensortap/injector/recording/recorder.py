@@ -1,0 +1,194 @@
+"""The recorder. Adapters tell it about steps and hand it tensors."""
+
+from __future__ import annotations
+
+import platform
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensortap.core.config import Config
+from tensortap.core.format.keys import Stream
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.console import say
+from tensortap.injector.recording.draft import Deferred, Draft, Step, TensorOps
+from tensortap.injector.recording.output import Destination, Output
+from tensortap.injector.recording.sampler import Sampler
+from tensortap.injector.recording.selection import ALWAYS, Selection
+from tensortap.injector.recording.writer import Writer
+
+Result = TypeVar("Result")
+_MOST_EVENTS_OF_A_TYPE = 200
+_EVAL_SHARE_OF_BUDGET = 0.25
+
+
+class Recorder:
+    def __init__(self, config: Config, destination: Destination, versions: Mapping[str, str]) -> None:
+        self.config, self.options = config, config.options
+        self.selection = Selection(config.collections)
+        #: The adapter sets this to what gives the worker's rank and the number of workers. It is asked until the first
+        #: step is written, since a process group is formed after the framework is imported.
+        self.locate: Callable[[], tuple[int, int]] = lambda: (0, 1)
+        self.location = destination.location
+        self.before_close: list[Callable[[], None]] = []
+        self._destination, self._versions = destination, versions
+        self._counts = dict.fromkeys(ModeKeys, 0)
+        self._total = 0
+        budget = self.options.overhead_budget
+        self._samplers = {
+            mode: Sampler(budget if mode is ModeKeys.TRAIN else budget * _EVAL_SHARE_OF_BUDGET) for mode in ModeKeys
+        }
+        self._saved_in_this_pass = 0
+        self._saved_from = 0
+        self._rank = 0
+        self._writer: Writer | None = None
+        self._events: dict[str, set[str]] = {}
+        self._early_events: list[dict[str, Any]] = []
+        self._failed: set[str] = set()
+        self._closed = False
+
+    def steps_begun(self, mode: ModeKeys) -> int:
+        return self._counts[mode]
+
+    def due(self, mode: ModeKeys, ahead: int = 0) -> int:
+        """The collections due at the next step of a mode, or at one further ahead."""
+        if mode is not ModeKeys.TRAIN and self._capped():
+            return 0
+        step = self._counts[mode] + ahead
+        return self.selection.due(mode, step, self._samplers[mode].picks(step))
+
+    def passed_over(self, step: int) -> int:
+        """The collections that the automatic schedule left out at a recent TRAIN step."""
+        if step < 0 or self._samplers[ModeKeys.TRAIN].picks(step):
+            return 0
+        return self.selection.due(ModeKeys.TRAIN, step, True) & ~self.selection.due(ModeKeys.TRAIN, step, False)
+
+    def draft(self, due: int, ops: TensorOps) -> Draft:
+        return Draft(due, self.muted and not due & ALWAYS, self.selection, ops, self.gap)
+
+    @property
+    def muted(self) -> bool:
+        """Whether this worker saves only its shards."""
+        return self.options.include_workers == "one" and (self._rank if self._writer else self.locate()[0]) > 0
+
+    def begin(self, mode: ModeKeys, ops: TensorOps) -> Step:
+        number = self._counts[mode]
+        step = Step(mode, number, self._total, self.draft(self.due(mode), ops), self._samplers[mode].picks(number))
+        if mode is ModeKeys.TRAIN:
+            self._saved_in_this_pass = 0
+        elif self._capped():
+            self.gap(
+                f"{mode.name} steps after the first {self.options.eval_cap} saved in a pass",
+                "They are counted but not saved. Raise eval_cap, or set it to 'off', to keep them.",
+            )
+        self._counts[mode] += 1
+        self._total += 1
+        return step
+
+    def commit(self, step: Step, ops: TensorOps) -> None:
+        readings = step.draft.readings
+        if step.sampled and step.draft.seconds:
+            self._samplers[step.mode].charge(step.number, step.draft.seconds)
+        if readings:
+            self._saved_in_this_pass += step.mode is not ModeKeys.TRAIN
+            deferred = [step.skipped] if isinstance(step.skipped, Deferred) else []
+            for target, reading in readings.items():
+                self._saved_from |= target.collections
+                if isinstance(reading.fields, Deferred):
+                    deferred.append(reading.fields)
+            step.waiter = ops.fetch(deferred)
+        step.time = time.time()
+        if not self._closed and (readings or self._writer or not self.muted):
+            (self._writer or self._open()).submit(step)
+
+    def amend(self, number: int, draft: Draft, ops: TensorOps) -> None:
+        """Adds readings to a TRAIN step, whether or not it has been committed."""
+        if draft.readings:
+            self.commit(Step(ModeKeys.TRAIN, number, None, draft), ops)
+
+    def note(self, type: str, key: str = "", /, **facts: Any) -> bool:
+        """Writes an event into the trial, unless one of this type and key is there. Returns whether it did."""
+        keys = self._events.setdefault(type, set())
+        if key in keys or len(keys) > _MOST_EVENTS_OF_A_TYPE:
+            return False
+        keys.add(key)
+        event = {"type": type, "step": self._counts[ModeKeys.TRAIN], **facts}
+        if len(keys) > _MOST_EVENTS_OF_A_TYPE:
+            event = {"type": "gap", "step": event["step"], "what": f"Further {type} events", "reason": "Too many."}
+        if self._writer:
+            self._writer.note(event)
+        else:
+            self._early_events.append(event)
+            if type == "incident":
+                self._open()
+        return True
+
+    def gap(self, what: str, reason: str) -> None:
+        """States in the trial what was not captured."""
+        self.note("gap", what, what=what, reason=reason)
+
+    def guard(self, part: str, work: Callable[..., Result], *args: Any) -> Result | None:
+        """The failure boundary. If `work` raises, that part is not run again, and the rest goes on."""
+        if part in self._failed:
+            return None
+        try:
+            return work(*args)
+        except Exception as error:
+            self.fail(part, error)
+            return None
+
+    def fail(self, part: str, error: Exception) -> None:
+        self._failed.add(part)
+        where = traceback.extract_tb(error.__traceback__)[-1:]
+        reason = f"tensortap failed with {error!r}" + "".join(f" in {at.name}, line {at.lineno}" for at in where)
+        self.gap(f"{part}, from here on", f"{reason}.")
+        say(f"stopped recording {part}: {reason}. Training goes on.")
+
+    def close(self, status: str, reason: str = "") -> None:
+        if self._closed:
+            return
+        for finish in self.before_close:
+            self.guard("the last step", finish)
+        if not self.muted:
+            self._explain_what_is_missing()
+        self._closed = True
+        if self._writer or not self.muted:
+            (self._writer or self._open()).close(status, reason)
+
+    def _capped(self) -> bool:
+        return self.options.eval_cap is not None and self._saved_in_this_pass >= self.options.eval_cap
+
+    def _explain_what_is_missing(self) -> None:
+        if not self._saved_from:
+            if self._total:
+                reason = f"The config selects no tensor in the {self._total} steps that ran. Check its schedules."
+            elif self._versions:
+                reason = f"The script imported {' and '.join(self._versions)}, but ran no model and no update."
+            else:
+                reason = "The script imported no supported framework."
+            self.gap("Nothing captured", reason)
+            say(f"Nothing captured. {reason}")
+            return
+        for name in sorted(set(self.config.requested) - self.selection.names(self._saved_from)):
+            self.gap(f"Collection {name}", "No tensor belonged to it at any step of its schedule.")
+
+    def _open(self) -> Writer:
+        self._rank, size = self.locate()
+        facts = {
+            "script": sys.argv[0] if sys.argv else "",
+            "versions": {"python": platform.python_version(), "numpy": np.__version__, **self._versions},
+            "health_record": self.config.health,
+            "options": vars(self.options),
+            "collections": [collection.describe() for collection in self.config.collections],
+        }
+        output = Output(self._destination, Stream.new(self._destination.token, "worker", self._rank, size), facts)
+        self._writer = Writer(output, self.options.queue_megabytes << 20)
+        for event in self._early_events:
+            self._writer.note(event)
+        if self.options.export_tensorboard:
+            self.gap("TensorBoard event files", "This version does not write them.")
+        return self._writer

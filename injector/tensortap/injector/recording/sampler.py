@@ -1,0 +1,54 @@
+"""The automatic schedule."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+
+#: These many first steps are always sampled.
+_FIRST_STEPS = 5
+#: Whatever the budget, each doubling of the step count may spend this long, in one to `_MOST_PER_DOUBLING` samples.
+_SECONDS_PER_DOUBLING = 0.006
+_MOST_PER_DOUBLING = 16
+
+
+class Sampler:
+    """Picks the steps of one mode at which to take statistics: densely at first, then as often as the budget allows.
+
+    Intervals are powers of two and count from step 0, so any two runs, and any two workers, have steps in common.
+    """
+
+    def __init__(self, budget: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._budget, self._clock = budget, clock
+        self._costs: deque[float] = deque(maxlen=3)
+        self._marks: deque[tuple[int, float]] = deque(maxlen=4)
+        self._affordable = 1
+        self._per_doubling = 1
+        self._decided: dict[int, bool] = {}
+
+    def picks(self, step: int) -> bool:
+        """Gives the same answer each time that it is asked about a step under way."""
+        picked = self._decided.get(step)
+        if picked is None:
+            if len(self._decided) > 8:
+                del self._decided[min(self._decided)]
+            picked = self._decided[step] = step < _FIRST_STEPS or step % self.interval(step) == 0
+        return picked
+
+    def interval(self, step: int) -> int:
+        return min(self._affordable, 1 << max(0, (step // self._per_doubling).bit_length() - 1))
+
+    def charge(self, step: int, seconds: float) -> None:
+        """Tells what a sampled step cost. The median of a few keeps one slow sample from thinning the schedule."""
+        self._costs.append(seconds)
+        self._marks.append((step, self._clock()))
+        cost = max(statistics.median_low(self._costs), 1e-9)
+        affordable_per_doubling = max(1, min(int(_SECONDS_PER_DOUBLING / cost), _MOST_PER_DOUBLING))
+        self._per_doubling = 1 << (affordable_per_doubling.bit_length() - 1)
+        (first, began), (last, ended) = self._marks[0], self._marks[-1]
+        if last > first:
+            unwatched = max(ended - began - sum(self._costs), 0.05 * (ended - began), 1e-9) / (last - first)
+            self._affordable = 1 << max(0, math.ceil(math.log2(cost / (self._budget * unwatched))))

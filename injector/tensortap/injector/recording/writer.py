@@ -1,0 +1,107 @@
+"""The thread that takes I/O off the training loop, and its byte-bounded queue."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from tensortap.injector.console import say
+from tensortap.injector.recording.draft import Step
+from tensortap.injector.recording.output import Output
+
+FLUSH_SECONDS = 2.0
+#: How long training waits for a writer that makes no progress, before it drops steps instead.
+PATIENCE_SECONDS = 60.0
+_DRAIN_SECONDS = 0.5
+_WAKE_AT_BYTES = 1 << 20
+_BYTES_PER_READING = 600
+
+
+class Writer:
+    """When the queue is full, training waits, so that nothing a config asks for is lost to a slow disk.
+
+    The training thread takes no lock here: `close` may be called by a signal handler that interrupted `submit`.
+    """
+
+    def __init__(self, output: Output, limit: int) -> None:
+        self._output, self._limit = output, limit
+        self._queue: deque[tuple[Step, int] | dict[str, Any]] = deque()
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._submitted = self._written = self._woken_at = 0
+        self._stuck_at: int | None = None
+        self._dropped = 0
+        self._ending: tuple[str, str] | None = None
+        self._thread = threading.Thread(target=self._run, name="tensortap-writer", daemon=True)
+        with suppress(RuntimeError):  # the interpreter is exiting; `close` will do the work
+            self._thread.start()
+
+    def submit(self, step: Step) -> None:
+        size = _BYTES_PER_READING
+        for reading in step.draft.readings.values():
+            size += _BYTES_PER_READING if reading.values is None else _BYTES_PER_READING + reading.values.nbytes
+        if self._submitted - self._written + size > self._limit and not self._wait_for_room(size):
+            self._dropped += 1
+            return
+        self._submitted += size
+        self._queue.append((step, size))
+        if self._submitted - self._woken_at >= _WAKE_AT_BYTES:
+            self._woken_at = self._submitted
+            self._wake.put(None)
+
+    def note(self, event: dict[str, Any]) -> None:
+        self._queue.append(event)
+
+    def close(self, status: str, reason: str) -> None:
+        self._ending = status, reason
+        self._wake.put(None)
+        if self._thread.ident is None:
+            self._run()
+        written = None
+        while self._thread.is_alive() and written != self._written:
+            written = self._written
+            self._thread.join(PATIENCE_SECONDS)
+        if self._thread.is_alive():
+            say(f"gave up waiting for the disk; the last steps are missing from {self._output.location}.")
+        else:
+            self._output.finish_upload()
+
+    def _wait_for_room(self, size: int) -> bool:
+        """A step larger than the whole queue waits until the queue is empty."""
+        self._wake.put(None)
+        written, since = self._written, time.monotonic()
+        while self._written < self._submitted and self._submitted - self._written + size > self._limit:
+            if self._written != written:
+                written, since = self._written, time.monotonic()
+            elif written == self._stuck_at or time.monotonic() - since > PATIENCE_SECONDS:
+                self._stuck_at = written
+                return False
+            time.sleep(0.001)
+        return True
+
+    def _run(self) -> None:
+        self._output.open()
+        flushed, dropped = time.monotonic(), 0
+        while (ending := self._ending) is None or self._queue:
+            if self._queue:
+                self._write(self._queue.popleft())
+            else:
+                with suppress(Empty):
+                    self._wake.get(timeout=_DRAIN_SECONDS)
+            if self._dropped > dropped:
+                self._output.lose("Steps", "The disk stalled and the write queue was full.", self._dropped - dropped)
+                dropped = self._dropped
+            if time.monotonic() - flushed >= FLUSH_SECONDS:
+                flushed = time.monotonic()
+                self._output.flush()
+        self._output.close(*ending)
+
+    def _write(self, item: tuple[Step, int] | dict[str, Any]) -> None:
+        if isinstance(item, dict):
+            self._output.note(item)
+        else:
+            self._output.add(item[0])
+            self._written += item[1]

@@ -1,0 +1,107 @@
+"""Watching the layers inside one call of a model, and reading what goes in and out of them."""
+
+from __future__ import annotations
+
+import re
+import time
+import weakref
+from collections.abc import Container
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensortap.core.kinds import Kind
+from tensortap.injector.recording.draft import Draft, Reading
+from tensortap.injector.recording.selection import Form, Slot
+from tensortap.injector.torch.calls import Callee
+from tensortap.injector.torch.models import Layer, Models
+from tensortap.injector.torch.plain import floating_values
+from tensortap.injector.torch.trees import tensors_in
+
+#: Of one layer within one call of its model.
+MOST_CALLS = 8
+
+
+@cache
+def _unit_axis(layer_type: str) -> int | None:
+    """The axis along which a layer's units lie. None for a layer that keeps the layout that it is given."""
+    if re.search(r"Conv(Transpose)?\dd|(Batch|Group|Instance)Norm|Pool", layer_type):
+        return 1
+    return -1 if re.search("Linear|Conv1D|LayerNorm|RMSNorm|Embedding|Attention|RNN|LSTM|GRU", layer_type) else None
+
+
+class ActivationSlots:
+    def __init__(self, models: Models) -> None:
+        self.models = models
+        self._slots: weakref.WeakKeyDictionary[Layer, dict[tuple[bool, int, int], Slot]] = weakref.WeakKeyDictionary()
+
+    def get(self, layer: Layer, is_output: bool, call: int, index: int, outermost: bool, replayed: bool) -> Slot:
+        slots = self._slots.get(layer) or self._slots.setdefault(layer, {})
+        slot = slots.get((is_output, call, index))
+        if slot is None:
+            kinds = (Kind.MODEL_INPUT, Kind.MODEL_OUTPUT) if outermost else (Kind.LAYER_INPUT, Kind.LAYER_OUTPUT)
+            name = f"{layer.stem}{f'#{call}' if call > 1 else ''}_{'output' if is_output else 'input'}_{index}"
+            order = self.models.next_place() if call > 1 else layer.left if is_output else layer.entered
+            info = layer.info(name, kinds[is_output], order, replayed=replayed)
+            slot = slots[is_output, call, index] = self.models.slot(info)
+        return slot
+
+
+class Activations:
+    """Reads each tensor on the spot, since an in-place operation may overwrite it next.
+
+    One layer's output is usually the next one's input; it is read once. `first` is given for a model's first call.
+    """
+
+    def __init__(self, outermost: Layer, slots: ActivationSlots, draft: Draft | None, first: Callee | None) -> None:
+        self._outermost, self._slots, self.draft, self._first = outermost, slots, draft, first
+        self._calls: dict[Layer, int] = {}
+        self._seen_for_real: Container[Layer] = ()
+        self._axis: int | None = None
+        self._read: dict[int, tuple[weakref.ref[torch.Tensor], int, Form, Reading]] = {}
+
+    def saw_no_layer_of(self, module: nn.Module) -> bool:
+        return len(self._calls) == 1 and bool(module._modules)
+
+    def for_replay(self) -> Activations:
+        """An observer for just the layers that this one did not see."""
+        replayed = Activations(self._outermost, self._slots, self.draft, None)
+        replayed._seen_for_real = self._calls
+        return replayed
+
+    def enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._calls[layer] = self._calls.get(layer, 0) + 1
+        layer.entered = layer.entered or self._slots.models.next_place()
+        self._take(layer, False, (args, kwargs) if kwargs else args)
+
+    def leave(self, layer: Layer, output: Any) -> None:
+        if not layer.left:
+            if layer is self._outermost:
+                self._slots.models.settle_order(layer.model, layer.path)
+            layer.left = self._slots.models.next_place()
+        self._take(layer, True, output)
+
+    def _take(self, layer: Layer, is_output: bool, value: Any) -> None:
+        draft, call = self.draft, self._calls[layer]
+        if self._first is not None and call == 1:
+            self._first.ends += [
+                ((layer.path, is_output), torch.aminmax(x)) for x in floating_values(tensors_in(value))
+            ]
+        if draft is None or call > MOST_CALLS or layer in self._seen_for_real:
+            return
+        began = time.perf_counter()
+        self._axis = _unit_axis(layer.type) or self._axis
+        for index, tensor in enumerate(tensors_in(value)):
+            slot = self._slots.get(layer, is_output, call, index, layer is self._outermost, bool(self._seen_for_real))
+            if (form := draft.form(slot)) is None:
+                continue
+            # Inference tensors keep no version, so nothing tells whether one was overwritten.
+            version = -1 if tensor.is_inference() else tensor._version
+            known = self._read.get(id(tensor))
+            if known and known[0]() is tensor and known[1] == version >= 0 and known[2] is form:
+                draft.put(slot, form.groups, known[3])
+            elif reading := draft.read(slot, tensor, form, (self._axis or 1) if tensor.ndim > 2 else -1):
+                self._read[id(tensor)] = weakref.ref(tensor), version, form, reading
+        draft.seconds += time.perf_counter() - began

@@ -1,0 +1,103 @@
+"""One call of a model by the script, and what is remembered about such calls."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.recording.draft import Draft
+from tensortap.injector.torch.context import never_compiled
+from tensortap.injector.torch.losses import UNNAMED
+from tensortap.injector.torch.models import Layer
+from tensortap.injector.torch.state import Circumstances, Habits
+
+_MOST_KEPT_GRADIENT_ELEMENTS = 4 << 20
+
+
+class Callee:
+    """A layer that the script calls directly: usually a whole model.
+
+    Attributes:
+        fates: What the last call turned out to be part of, by whether gradients were on and the module was training.
+        ends: The extremes of what each layer took and gave in the first call. A layer may give -inf by design.
+        updated: Whether an update has followed that call.
+        fruitless: For each mode, the calls in a row after which no functional loss was seen.
+    """
+
+    def __init__(self, habits: Habits, compiled: bool) -> None:
+        self.habits, self.compiled = habits, compiled
+        self.fates: dict[tuple[bool, bool], ModeKeys] = {}
+        self.ends: list[tuple[tuple[str, bool], tuple[torch.Tensor, torch.Tensor]]] = []
+        self.updated = False
+        self.loss_stem = UNNAMED
+        self.count = 0
+        self.fruitless = dict.fromkeys(ModeKeys, 0)
+
+
+class Call:
+    """Whether a call was training or evaluation shows only later, by whether a backward pass goes through it.
+
+    Attributes:
+        draft, weights: The activations read during it, and the weights if it looked like evaluation.
+        terms: The losses computed from it, by stem.
+        labels: What those losses compared it with.
+        reached: Whether a backward pass went through it.
+        output_gradients: What that pass brought to each output.
+    """
+
+    def __init__(self, layer: Layer, callee: Callee, with_grad: bool, training: bool) -> None:
+        self.layer, self.callee, self.with_grad, self.training = layer, callee, with_grad, training
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+        self.circumstances: Circumstances | None = None
+        self.draft: Draft | None = None
+        self.weights: Draft | None = None
+        self.terms: list[tuple[str, torch.Tensor]] = []
+        self.labels: list[torch.Tensor] = []
+        self.reached = False
+        self.output_gradients: dict[int, torch.Tensor] = {}
+        self._graph: list[weakref.ref[_Arrival]] = []
+
+    def follow(self, outputs: list[torch.Tensor], in_backward: Callable[[], bool]) -> None:
+        self.reached = not torch.is_grad_enabled()  # under reentrant checkpointing, the graph is built later
+        for index, output in enumerate(outputs):
+            if (node := output.grad_fn) is not None:
+                arrival = _Arrival(self, index, output.output_nr, in_backward)
+                node.register_prehook(arrival)
+                self._graph.append(weakref.ref(arrival))
+
+    def may_be_reached(self) -> bool:
+        """The autograd graph owns our hooks, so they are gone once it is."""
+        return self.reached or any(arrival() is not None for arrival in self._graph)
+
+    @property
+    def fate(self) -> ModeKeys | None:
+        """What the last call like this one turned out to be part of."""
+        return self.callee.fates.get((self.with_grad, self.training))
+
+    def was(self, mode: ModeKeys) -> None:
+        self.callee.fates[self.with_grad, self.training] = mode
+
+    def release(self) -> None:
+        """A script that keeps its losses keeps their graphs, our hooks and so this object, but must not keep a batch."""
+        self.args, self.kwargs, self.labels, self.output_gradients = (), {}, [], {}
+        self.draft = self.weights = self.circumstances = None
+
+
+class _Arrival:
+    __slots__ = ("__weakref__", "_call", "_in_backward", "_index", "_slot")
+
+    def __init__(self, call: Call, index: int, slot: int, in_backward: Callable[[], bool]) -> None:
+        self._call, self._index, self._slot, self._in_backward = call, index, slot, in_backward
+
+    @never_compiled
+    def __call__(self, gradients: tuple[torch.Tensor | None, ...]) -> None:
+        if self._in_backward():
+            self._call.reached = self._call.layer.learns = True
+            gradient = gradients[self._slot]
+            if gradient is not None and self._call.circumstances and gradient.numel() <= _MOST_KEPT_GRADIENT_ELEMENTS:
+                self._call.output_gradients[self._index] = gradient

@@ -1,0 +1,63 @@
+"""What PyTorch is doing around the current call, and whether real values can be read there."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_NOTHING = nullcontext()
+_FAKING = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo runs this function's own frame as it is, and still compiles what it calls."""
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_tracing() -> bool:
+    """Whether tensors are stand-ins, or our operations on them would end up in somebody's graph."""
+    return (
+        torch._C._functorch.maybe_current_level() is not None
+        or torch._C._get_tracing_state() is not None
+        or torch.compiler.is_compiling()
+        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _FAKING)))
+        or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """Hides our operations from modes, such as those of FLOP counters and of selective checkpointing."""
+    if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
+        return _NOTHING
+    hidden = ExitStack()
+    hidden.enter_context(_disable_current_modes())
+    hidden.enter_context(torch._C.DisableTorchFunction())
+    return hidden
+
+
+def has_compiled() -> bool:
+    """Whether Dynamo has compiled anything in this process."""
+    dynamo = sys.modules.get("torch._dynamo.convert_frame")
+    return dynamo is not None and bool(dynamo.input_codes.seen)
+
+
+def may_backpropagate() -> bool:
+    """Reentrant checkpointing runs its first forward pass without gradients, inside an autograd function."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def rank_and_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)

@@ -1,0 +1,81 @@
+"""Finding the model that a module or a parameter belongs to, with no help from the script."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Set
+
+from torch import nn
+
+#: Classes that wrap a model without being part of it, and the attribute that holds what they wrap.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    for cls in type(module).__mro__:
+        if cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch."):
+            return module._modules.get(_WRAPPERS[cls.__name__])
+    return None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+def is_compiled(top: nn.Module) -> bool:
+    """Whether Dynamo runs some of it, as far as the modules show."""
+    return any(type(m).__name__ == "OptimizedModule" or m._compiled_call_impl is not None for m in top.modules())
+
+
+def class_name(module: nn.Module) -> str:
+    """The name that the script knows, which FSDP, parametrisation, lazy initialisation and TorchScript each hide."""
+    cls = getattr(module, "cls_to_become", None) or type(module)
+    if any(base.__name__ == "FSDPModule" for base in cls.__mro__):
+        return cls.__name__.removeprefix("FSDP")
+    if cls.__module__.startswith("torch.jit."):
+        return str(getattr(module, "original_name", cls.__name__))
+    return cls.__name__.removeprefix("Parametrized")
+
+
+def walk(top: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with its path, wrappers left out. A module that is shared comes once for each path."""
+    pending = [("", unwrapped(top), frozenset[int]())]
+    while pending:
+        path, module, above = pending.pop()
+        yield path, module
+        above |= {id(module)}
+        for name, child in reversed(list(module._modules.items())):
+            if child is not None and id(child := unwrapped(child)) not in above:
+                pending.append((f"{path}.{name}" if path else name, child, above))
+
+
+def parameter_ids(top: nn.Module) -> set[int]:
+    return {id(tensor) for _, module in walk(top) for _, tensor in module._parameters.items() if tensor is not None}
+
+
+def outermost_modules() -> list[nn.Module]:
+    """Every live module that is no part of another. One scan of the heap; it finds nothing after `gc.freeze()`."""
+    classes, pending = set(), [nn.Module]
+    while pending:
+        classes.add(cls := pending.pop())
+        pending += [sub for sub in type.__subclasses__(cls) if sub not in classes]
+    # type() rather than isinstance(), which would wake lazy proxies; ids, since a metaclass may forbid hashing.
+    class_ids = set(map(id, classes))
+    modules = [item for item in gc.get_objects() if id(type(item)) in class_ids and "_modules" in vars(item)]
+    inner = {id(child) for module in modules for _, child in module._modules.items()}
+    return list({id(top): top for top in (unwrapped(m) for m in modules if id(m) not in inner)}.values())
+
+
+def best_holder(tops: list[nn.Module], wanted: Set[int], trained: Set[int]) -> nn.Module | None:
+    """Of the modules that hold most of the wanted parameters, the smallest that holds most of the trained ones."""
+    scored = [(len(ids & wanted), len(ids & trained), -len(ids), -n) for n, ids in enumerate(map(parameter_ids, tops))]
+    best = max(scored, default=(0, 0, 0, 0))
+    return tops[-best[3]] if best[0] else None

@@ -1,0 +1,130 @@
+"""Recognising losses, and naming the value that a script backpropagates."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.injector.recording.selection import Slot
+from tensortap.injector.torch.context import never_compiled
+from tensortap.injector.torch.models import Models, numbered
+
+#: The stem of a loss that no one known function or module produced.
+UNNAMED = "loss"
+_MARK = "tensortap_loss"
+#: Autograd nodes that only scale, average or add up losses.
+_PASSES_ON = re.compile(r"(Add|Mul|Div|Mean|Sum|ToCopy|Clone|View|Squeeze|Stack|Alias)Backward")
+_MOST_PROFILE_EVENTS = 1000
+
+
+def is_loss_module(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.loss._Loss):
+        return True
+    named_so = re.search("loss|criterion", type(module).__name__, re.IGNORECASE)
+    return bool(named_so) and not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def mark(loss: torch.Tensor, stem: str) -> None:
+    node: Any = loss.grad_fn
+    if node is not None:
+        node.metadata[_MARK] = stem
+
+
+def stem_of(loss: torch.Tensor) -> str:
+    """That of the loss function, if this is one function's results scaled or summed, as accumulation does."""
+    stems, pending, visits = set[str](), [loss.grad_fn], 0
+    while pending and (visits := visits + 1) < 256:
+        node: Any = pending.pop()
+        if node is not None and _MARK in node.metadata:
+            stems.add(node.metadata[_MARK])
+        elif node is not None and _PASSES_ON.match(node.name()):
+            pending += [source for source, _ in node.next_functions if source is not None]
+        else:
+            return UNNAMED
+    return stems.pop() if len(stems) == 1 and not pending else UNNAMED
+
+
+class LossNames:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._objectives: dict[tuple[str, ...], tuple[str, Slot]] = {}
+        self._slots: dict[tuple[str, Kind], Slot] = {}
+
+    def objective(self, optimizers: tuple[str, ...], loss: torch.Tensor | None) -> Slot:
+        """The total that is backpropagated to these optimizers' parameters. Its first value settles its name."""
+        if optimizers not in self._objectives:
+            stem = UNNAMED if loss is None else stem_of(loss)
+            taken = {slot.info.name for _, slot in self._objectives.values()}
+            name = numbered(stem, lambda stem: f"{stem}_output_0" not in taken) + "_output_0"
+            served = {slot.info.optimizer for _, slot in self._objectives.values()}
+            optimizer = next((name for name in optimizers if name not in served), "".join(optimizers[:1]))
+            info = TensorInfo(name, Kind.LOSS, "", "", stem, self._models.next_place(), "", optimizer, objective=True)
+            self._objectives[optimizers] = stem, self._models.slot(info)
+        return self._objectives[optimizers][1]
+
+    def rename(self, optimizer: str) -> None:
+        """A new optimizer has this name, and may come with another loss function."""
+        self._objectives = {key: named for key, named in self._objectives.items() if optimizer not in key}
+
+    def is_objective(self, stem: str) -> bool:
+        return any(stem == known for known, _ in self._objectives.values())
+
+    def slot(self, stem: str, kind: Kind = Kind.LOSS) -> Slot:
+        """For the result of a loss function, or for the prediction or the label that it was given."""
+        if (stem, kind) not in self._slots:
+            port = {Kind.LOSS: "output_0", Kind.PREDICTION: "input_0", Kind.LABEL: "input_1"}[kind]
+            info = TensorInfo(f"{stem}_{port}", kind, layer_type=stem, order=self._models.next_place())
+            self._slots[stem, kind] = self._models.slot(info)
+        return self._slots[stem, kind]
+
+
+def _functional_losses() -> dict[CodeType, str]:
+    functions = {name: inspect.unwrap(item) for name, item in vars(nn.functional).items() if inspect.isfunction(item)}
+    return {
+        function.__code__: name if name.endswith("_loss") else f"{name}_loss"
+        for name, function in functions.items()
+        if re.fullmatch(r"[a-z].*_loss|.*cross_entropy.*|kl_div", name)
+    }
+
+
+class FunctionalLossWatch:
+    """Sees calls such as `F.cross_entropy` through Python's profiling hook, for a moment after a model returns.
+
+    Replacing those functions would break TorchScript, and a function mode would change which kernels run.
+    """
+
+    def __init__(self, seen: Callable[[str, tuple[Any, ...], Any], None]) -> None:
+        self._seen = seen
+        self._stems = _functional_losses()
+        self._events_left = 0
+        self._hook = self._on_event
+
+    def start(self) -> None:
+        if sys.getprofile() is None:
+            self._events_left = _MOST_PROFILE_EVENTS
+            sys.setprofile(self._hook)
+
+    @never_compiled
+    def stop(self) -> None:
+        if self._events_left and sys.getprofile() is self._hook:
+            sys.setprofile(None)
+        self._events_left = 0
+
+    @never_compiled
+    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if self._events_left <= 1:
+            sys.setprofile(None)
+        self._events_left -= 1
+        if event == "return" and (code := frame.f_code) in self._stems and eval_frame.get_eval_frame_callback() is None:
+            caller = frame.f_back
+            if isinstance(result, torch.Tensor) and not (caller and caller.f_code in self._stems):
+                self._seen(self._stems[code], tuple(frame.f_locals.get(name) for name in code.co_varnames[:2]), result)

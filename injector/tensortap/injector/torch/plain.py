@@ -1,0 +1,75 @@
+"""Getting at the plain, local values behind the many kinds of `torch.Tensor`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tensortap.core.format.segment import Shard
+from tensortap.injector.recording.draft import Unreadable
+
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def shard_of(tensor: Any) -> Shard | None:
+    """Where this worker's piece of a DTensor lies. It never communicates: a collective on one rank aborts the job."""
+    if type(tensor) in ORDINARY or not is_distributed(tensor) or all(p.is_replicate() for p in tensor.placements):
+        return None
+    if any(placement.is_partial() or type(placement).__name__ == "_StridedShard" for placement in tensor.placements):
+        raise Unreadable("Its pieces are partial sums or interleaved, and joining them would need communication.")
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return Shard(tuple(tensor.shape), tuple(map(int, offset)))
+
+
+def local_values(tensor: Any) -> torch.Tensor:
+    """A detached dense or coalesced COO tensor, which shares memory with the original where it can."""
+    if type(tensor) not in ORDINARY:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Unreadable("It is a lazy parameter that has not been initialised.")
+        if is_distributed(tensor):
+            tensor = tensor._local_tensor
+        elif not tensor.is_nested and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor = tensor.detach().as_subclass(torch.Tensor)
+        if not (tensor.is_nested or type(tensor) in ORDINARY):
+            raise Unreadable(f"It is a {type(tensor).__name__}, whose values only its own code can compute.")
+    values: torch.Tensor = tensor.detach()
+    if values.is_meta:
+        raise Unreadable("It is on the meta device, which holds no values.")
+    if values.is_nested:
+        return torch.cat([part.reshape(-1) for part in values.unbind()])
+    if values.layout is not torch.strided:
+        return values.to_dense() if values.is_mkldnn else values.to_sparse().coalesce()
+    return values.dequantize() if values.is_quantized else values
+
+
+def dense_values(tensor: Any) -> torch.Tensor:
+    """Like `local_values`, but a sparse tensor gives just its stored elements."""
+    values = local_values(tensor)
+    return values.values() if values.is_sparse else values
+
+
+def floating_values(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    """The real values of those tensors that could hold NaN, and that can be read."""
+    found = []
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()):
+            try:
+                x = dense_values(tensor)
+            except Unreadable:
+                continue
+            if x.numel():
+                found.append(
+                    torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.float() if x.itemsize == 1 else x
+                )
+    return found

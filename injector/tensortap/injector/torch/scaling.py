@@ -1,0 +1,28 @@
+"""Undoing a GradScaler's scale, so that losses and gradients are recorded at their true size."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+
+class Scaling:
+    """What `GradScaler.scale` last did, until the next backward pass has used it."""
+
+    def __init__(self, scaler: torch.amp.GradScaler, loss: Any, scaled: Any) -> None:
+        self.scaler = scaler
+        single = isinstance(loss, torch.Tensor)
+        self._loss = loss.detach() if single else None
+        self._scaled = weakref.ref(scaled) if single else None
+
+    def true_loss(self, root: torch.Tensor) -> torch.Tensor:
+        if self._loss is not None and self._scaled is not None and self._scaled() is root and not root._version:
+            return self._loss  # exact, even when the scaled value has overflowed
+        return torch.mul(root.detach(), self.inverse().to(root.device))
+
+    def inverse(self) -> torch.Tensor:
+        """Rounded as the scaler itself rounds it."""
+        scale = self.scaler._scale
+        return torch.ones(()) if scale is None else scale.double().reciprocal().float()

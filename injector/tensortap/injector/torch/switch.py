@@ -1,0 +1,75 @@
+"""Who, if anyone, hears of the next call of a module."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import nn
+
+from tensortap.injector.torch import context
+from tensortap.injector.torch.losses import is_loss_module
+from tensortap.injector.torch.models import Layer
+
+Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Observer(Protocol):
+    def enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None: ...
+
+    def leave(self, layer: Layer, output: Any, /) -> None: ...
+
+
+class Switch:
+    """Our `Module.__call__` passes each call to `handler`, or with none straight to `run`, which is PyTorch's own.
+
+    So on a step where nothing is due, a layer inside a model costs one attribute lookup.
+    """
+
+    __slots__ = ("handler", "run")
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        self.run = run
+        self.handler: Handler | None = None
+
+    def unwatched(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, self.handler = self.handler, None
+        try:
+            return self.run(module, *args, **kwargs)
+        finally:
+            self.handler = outer
+
+    def watched(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        observer: Observer,
+        identify: Callable[[nn.Module], Layer | None],
+        on_loss: Callable[[nn.Module, Any, Any], None] | None = None,
+    ) -> Any:
+        """Runs a module, and shows the observer each known layer that runs in it."""
+        thread = threading.get_ident()
+
+        def handle(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if threading.get_ident() != thread or context.is_tracing():
+                return self.run(module, *args, **kwargs)
+            if on_loss is not None and is_loss_module(module):
+                output = self.unwatched(module, args, kwargs)
+                on_loss(module, (args, kwargs), output)
+                return output
+            if (layer := identify(module)) is None:
+                return self.run(module, *args, **kwargs)
+            with context.unobserved():
+                observer.enter(layer, args, kwargs)
+            output = self.run(module, *args, **kwargs)
+            with context.unobserved():
+                observer.leave(layer, output)
+            return output
+
+        outer, self.handler = self.handler, handle
+        try:
+            return handle(module, args, kwargs)
+        finally:
+            self.handler = outer

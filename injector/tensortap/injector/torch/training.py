@@ -1,0 +1,261 @@
+"""Following backward passes and updates, and reading losses, gradients and weights at the right moments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.recording.draft import Draft, Step
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch.by_hand import Tripwire
+from tensortap.injector.torch.forward import Forward
+from tensortap.injector.torch.graph import leaves_of
+from tensortap.injector.torch.listener import Backward, Listener
+from tensortap.injector.torch.ops import TorchOps
+from tensortap.injector.torch.optimizers import Lane, Lanes
+from tensortap.injector.torch.parameters import ParameterReader, UpdateSample
+from tensortap.injector.torch.phase import Phase
+from tensortap.injector.torch.rounds import Rounds
+from tensortap.injector.torch.scaling import Scaling
+
+#: Backward passes that an optimizer's first update may be preceded by, as trials, without their counting as steps.
+_DRY_RUNS = 2
+#: After this many backward passes with no update, the script is taken to have left its optimizer.
+_MOST_ACCUMULATED = 512
+_REFRESH_EVERY = 64
+
+
+class Update:
+    """One call of `optimizer.step`."""
+
+    __slots__ = ("lane", "optimizer", "prepared", "samples", "step", "version")
+
+    def __init__(self, lane: Lane, optimizer: Optimizer, step: Step) -> None:
+        self.lane, self.optimizer, self.step = lane, optimizer, step
+        self.prepared = False
+        self.version = 0
+        self.samples: list[UpdateSample] = []
+
+
+class Training:
+    """Gradients are read after each backward pass, before anything can clip them; weights just before the update."""
+
+    def __init__(self, recorder: Recorder, lanes: Lanes, ops: TorchOps) -> None:
+        self._recorder, self._lanes, self._ops = recorder, lanes, ops
+        self.reader = ParameterReader(recorder.selection, ops)
+        self.rounds = Rounds(recorder, ops)
+        self.forward = Forward(recorder, lanes.models, ops, lambda: self._due)
+        self.phase = Phase()
+        self.update: Update | None = None
+        self.scaling: Scaling | None = None
+        self._due = self.rounds.due()
+        self._gradients: dict[Lane, Draft] = {}
+        self._marks: dict[Lane, list[tuple[int, int]]] = {}
+        self._tripwire: Tripwire | None = None
+        self._dry_runs: list[Phase] = []
+        self._hearing: dict[str, list[tuple[str, Callable[..., None]]]] = {}
+
+    def listen(self, listener: Listener) -> None:
+        for event in ("before_backward", "after_backward", "before_update", "after_update", "finish"):
+            if getattr(type(listener), event) is not getattr(Listener, event):
+                self._hearing.setdefault(event, []).append((listener.part, getattr(listener, event)))
+
+    def is_repeating(self) -> bool:
+        """Whether an optimizer such as LBFGS has moved the weights and is running its closure again."""
+        return self.update is not None and self.update.prepared and _version(self.update.lane) != self.update.version
+
+    def check_for_update_by_hand(self) -> None:
+        if self._tripwire is not None and self._tripwire.has_tripped():
+            self._updated_by_hand()
+
+    def before_backward(self, root: torch.Tensor | None) -> None:
+        lanes = self._lanes
+        self.check_for_update_by_hand()
+        if root is not None and not lanes.has_anything():
+            leaves = leaves_of(root)
+            if not lanes.are_loose(leaves):
+                if self._tripwire is not None:  # the script makes new tensors instead of changing the old
+                    self._updated_by_hand()
+                lanes.adopt(leaves)
+        if len(lanes.held) > 1:
+            self._marks = {lane: _gradient_marks(lane) for lane in lanes.held}
+        elif self.phase.backwards and lanes.held and not _gradient_marks(lanes.held[0]):
+            self.phase = Phase()  # the script threw those gradients away
+        self._tell("before_backward")
+
+    def after_backward(self, root: torch.Tensor | None) -> None:
+        lanes, phase = self._lanes, self.phase
+        scaling, self.scaling = self.scaling, None
+        lanes.keep_current()
+        reached = lanes.held
+        if len(reached) > 1:
+            reached = [lane for lane in reached if _gradient_marks(lane) != self._marks.get(lane, [])]
+        calls = self.forward.take_reached()
+        self.forward.evaluation.finish()
+        phase.add_calls(calls)
+        phase.backwards += 1
+        loss = self._take_loss(root, scaling, reached) if reached or not lanes.held else None
+        self._read_gradients([*reached, lanes.unheld], scaling)
+        if self.update is None and (
+            phase.backwards >= _MOST_ACCUMULATED or not any(lane.updates for lane in lanes.held)
+        ):
+            self._expect_update_by_hand()
+        step = (
+            self.update.step.number if self.update else self.rounds.expected_step(reached, phase) + len(self._dry_runs)
+        )
+        scaler = scaling.scaler if scaling else None
+        self._tell(
+            "after_backward", Backward(step, phase.backwards, loss, calls, reached, scaler, bool(self.update)), root
+        )
+        if self.update is not None and not self.update.prepared:
+            self._prepare(self.update)
+
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        lane, phase = self._lanes.of(optimizer), self.phase
+        self._tripwire, self._dry_runs = None, []
+        if not (phase.backwards or has_closure or lane in self._gradients or self.rounds.step):
+            self._take_step_without_backward(lane)
+        phase.add_calls(self.forward.take_helpers())
+        step = self.rounds.enter(lane, phase)
+        if not lane.updates:
+            self._lanes.describe(lane, optimizer, step.number)
+        self.update, self._due = Update(lane, optimizer, step), step.draft.due
+        if not has_closure:
+            self._prepare(self.update)
+
+    def after_update(self, skipped: bool) -> None:
+        update, self.update = self.update, None
+        if update is None:
+            return
+        lane, step = update.lane, update.step
+        if not update.prepared:
+            self._prepare(update)
+        if self.forward.pending:
+            self.phase.add_calls(self.forward.take_helpers())
+        self.forward.end_phase()
+        if (found_inf := getattr(update.optimizer, "found_inf", None)) is not None:  # a fused optimizer skips by itself
+            step.skipped = self._ops.numbers(torch.as_tensor(found_inf))
+            skipped = isinstance(step.skipped, list) and bool(step.skipped[0])
+        elif skipped:
+            step.skipped = (1.0,)
+        for sample in () if skipped else update.samples:
+            self._recorder.guard("the size of updates", sample.read_update, step.draft)
+        self._end_phase(lane, step, skipped)
+
+    def finish(self) -> None:
+        self.check_for_update_by_hand()
+        self._count_dry_runs()
+        self._tell("finish")
+        self.rounds.commit()
+        self.forward.finish()
+        if self.phase.backwards:
+            self._recorder.gap("The last backward pass", "The run ended before an update followed it.")
+
+    def _take_loss(self, root: torch.Tensor | None, scaling: Scaling | None, lanes: list[Lane]) -> Any:
+        if root is None or root.numel() != 1:
+            self._recorder.gap("The loss", "backward() was called on something other than one number.")
+            return None
+        slot = self.forward.names.objective(tuple([lane.name for lane in lanes]), root)
+        loss = self._ops.scalar(root if scaling is None else scaling.true_loss(root))
+        self.phase.add_loss(slot, loss, root.dtype)
+        return loss
+
+    def _read_gradients(self, lanes: list[Lane], scaling: Scaling | None) -> None:
+        for lane in lanes:
+            earlier = self._gradients.pop(lane, None)
+            if self._due & self.reader.gradients and lane.parameters:
+                draft = self._gradients[lane] = self._recorder.draft(self._due, self._ops)
+                draft.seconds = earlier.seconds if earlier else 0.0
+                unscale = scaling.inverse() if scaling else None
+                self._recorder.guard("gradients", self.reader.read_gradients, draft, lane.parameters, unscale)
+
+    def _take_step_without_backward(self, lane: Lane) -> None:
+        """The script has set the gradients itself, from `torch.autograd.grad` for one."""
+        self.phase.add_calls(self.forward.take_all_with_grad())
+        self._read_gradients([lane], None)
+        if not any(call.terms for call in self.phase.calls):
+            self._recorder.gap("The loss", "The script updated without calling backward() or a loss module.")
+
+    def _prepare(self, update: Update) -> None:
+        lane, draft, guard = update.lane, update.step.draft, self._recorder.guard
+        update.prepared, update.version = True, _version(lane)
+        self._tell("before_update", lane, update.step.number)
+        for slot, group in zip(self._lanes.learning_rates(lane), update.optimizer.param_groups, strict=False):
+            if slot.collections & draft.due and group.get("lr") is not None:
+                self._ops.add_scalar(draft, slot, group["lr"])
+        if draft.due & self.reader.weights:
+            guard(
+                "weights",
+                self.reader.read_weights,
+                draft,
+                lane.parameters + self._lanes.beside(lane, self.phase.models()),
+            )
+            update.samples = guard("the size of updates", self.reader.before_update, draft, lane.parameters) or []
+        if draft.due & self.reader.states:
+            guard("optimizer state", self.reader.read_state, draft, update.optimizer, lane.parameters)
+
+    def _end_phase(self, lane: Lane, step: Step, skipped: bool) -> None:
+        phase, self.phase = self.phase, Phase()
+        if self._gradients:
+            phase.drafts += filter(None, (self._gradients.pop(owner, None) for owner in (lane, self._lanes.unheld)))
+        phase.hand_to(step, self.forward.names, self._ops)
+        if (
+            phase.backwards
+            and not phase.calls
+            and step.draft.due & self.forward.activations
+            and self._lanes.models.live
+        ):
+            self._recorder.gap(
+                "Activations",
+                "No call of a model was seen: the step is compiled as a whole, or the script calls forward() itself.",
+            )
+        lane.last_step, lane.updates = step.number, lane.updates + 1
+        self.rounds.calls += phase.calls
+        self._tell("after_update", lane, step.number, skipped)
+        self.rounds.leave(self._lanes.held if lane.name else ())
+        self._due = self.rounds.due()
+        if step.number % _REFRESH_EVERY == 0 or step.number & (step.number - 1) == 0:
+            self._lanes.refresh()
+
+    def _expect_update_by_hand(self) -> None:
+        """With no optimizer to announce the update, the weights have to be read now."""
+        parameters = self._lanes.parameters()
+        if self._tripwire is None and self._due & self.reader.weights:
+            self.phase.by_hand = self._recorder.draft(self._due, self._ops)
+            self._recorder.guard("weights", self.reader.read_weights, self.phase.by_hand, parameters)
+        self._tripwire = Tripwire([p.tensor for p in parameters if p.tensor.grad is not None])
+
+    def _updated_by_hand(self) -> None:
+        phase = self.phase
+        phase.drafts += filter(None, [phase.by_hand, *self._gradients.values()])
+        self.forward.end_phase()
+        self._dry_runs.append(phase)
+        self._tripwire, self._gradients, self.phase = None, {}, Phase()
+        if not self._lanes.held or self._lanes.unheld.updates or len(self._dry_runs) > _DRY_RUNS:
+            self._count_dry_runs()
+        else:
+            self._due |= self._recorder.due(ModeKeys.TRAIN, ahead=len(self._dry_runs))
+
+    def _count_dry_runs(self) -> None:
+        under_way = self.phase
+        while self._dry_runs:
+            self.phase = self._dry_runs.pop(0)
+            self._end_phase(self._lanes.unheld, self.rounds.enter(self._lanes.unheld, self.phase), False)
+        self.phase = under_way
+
+    def _tell(self, event: str, *details: Any) -> None:
+        for part, hear in self._hearing.get(event, ()):
+            self._recorder.guard(part, hear, *details)
+
+
+def _version(lane: Lane) -> int:
+    return lane.parameters[0].tensor._version if lane.parameters else 0
+
+
+def _gradient_marks(lane: Lane) -> list[tuple[int, int]]:
+    """Changes whenever a backward pass adds to any of the gradients."""
+    return [(id(grad), grad._version) for parameter in lane.parameters if (grad := parameter.tensor.grad) is not None]

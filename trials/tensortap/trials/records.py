@@ -1,0 +1,93 @@
+"""A tensor's records in one column, and how those of its shards become those of the whole."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensortap.core.format.keys import Stream
+from tensortap.core.format.segment import Column
+from tensortap.core.format.tensors import LOCATION_FIELDS, read_tensor, readable_dtype
+from tensortap.core.statistics import Floats, merge_shards
+from tensortap.core.stores import Store
+from tensortap.trials.timeline import Ints, pack, unpack
+
+
+def has_values(column: Column) -> bool:
+    return "value" in column.fields or LOCATION_FIELDS[0] in column.fields
+
+
+@dataclass(frozen=True)
+class Records:
+    """Rows sorted by `keys`, which are packed modes and steps. A merged tensor has `pieces`, row for row."""
+
+    stream: Stream
+    column: Column
+    keys: Ints
+    shapes: Ints
+    fields: dict[str, Floats]
+    pieces: tuple[Records, ...] = ()
+
+    @classmethod
+    def of(cls, stream: Stream, column: Column, table: Floats) -> Records:
+        keys, rows = np.unique(pack(table[:, 0], table[:, 1]), return_index=True)
+        table = table if len(rows) == len(table) and (np.diff(rows) > 0).all() else table[rows]
+        shapes = table[:, 2 : 2 + column.ndim]
+        fields = dict(zip(column.fields, table[:, 2 + column.ndim :].T, strict=True))
+        return cls(stream, column, keys, shapes.astype(np.int64), {**fields, "count": shapes.prod(axis=1)})
+
+    def row(self, key: int) -> int | None:
+        row = int(np.searchsorted(self.keys, key))
+        return row if row < len(self.keys) and self.keys[row] == key else None
+
+    def take(self, rows: NDArray[Any]) -> Records:
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        pieces = tuple(piece.take(rows) for piece in self.pieces)
+        return Records(self.stream, self.column, self.keys[rows], self.shapes[rows], fields, pieces)
+
+    def shape(self, row: int) -> tuple[int, ...]:
+        return tuple(self.shapes[row].tolist())
+
+    def value(self, row: int, store: Store) -> NDArray[Any]:
+        dtype = readable_dtype(self.column.dtype)
+        if "value" in self.fields:
+            with np.errstate(over="ignore"):
+                return np.full(self.shape(row), self.fields["value"][row], dtype)
+        if self.pieces:
+            whole = np.empty(self.shape(row), dtype)
+            for piece in self.pieces:
+                if piece.column.shard is not None and piece.fields["count"][row]:
+                    spans = zip(piece.column.shard.offset, piece.shape(row), strict=True)
+                    whole[tuple(slice(start, start + size) for start, size in spans)] = piece.value(row, store)
+            return whole
+        location = {name: int(self.fields[name][row]) for name in LOCATION_FIELDS}
+        key = self.stream.tensors_key(*unpack(int(self.keys[row])), location["file"])
+        return read_tensor(store, key, self.column.dtype, self.shape(row), location)
+
+
+def join_shards(shards: Iterable[Records]) -> list[Records]:
+    """The steps at which all pieces are there. Of pieces that several workers hold alike, one is taken."""
+    layouts: dict[tuple[Any, ...], dict[tuple[int, ...], Records]] = {}
+    for records in shards:
+        column = records.column
+        if column.shard is not None and records.fields["count"].any():
+            pieces = layouts.setdefault((column.dtype, column.fields, column.shard.shape), {})
+            if len(records.keys) > len(pieces.setdefault(column.shard.offset, records).keys):
+                pieces[column.shard.offset] = records
+    return [_joined(list(pieces.values()), shape) for (_, _, shape), pieces in layouts.items()]
+
+
+def _joined(pieces: Sequence[Records], shape: tuple[int, ...]) -> Records:
+    keys = functools.reduce(np.intersect1d, (piece.keys for piece in pieces))
+    aligned = tuple(piece.take(np.searchsorted(piece.keys, keys)) for piece in pieces)
+    fields = merge_shards([piece.fields for piece in aligned])
+    column = dataclasses.replace(pieces[0].column, shard=None)
+    whole = Records(pieces[0].stream, column, keys, np.tile(shape, (len(keys), 1)), fields, aligned)
+    return whole.take(fields["count"] == math.prod(shape))

@@ -1,0 +1,272 @@
+"""A trial: all that one run recorded."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from tensortap.core.config.values import BUILT_IN_COLLECTIONS
+from tensortap.core.errors import ConfigError, StepNotYetAvailable, TensorUnavailable, did_you_mean
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
+from tensortap.core.stores import open_store
+from tensortap.trials.collection import SavedCollection, saved_collections
+from tensortap.trials.gaps import Gap, gaps_of
+from tensortap.trials.incident import Incident, first_incident
+from tensortap.trials.index import Index
+from tensortap.trials.tensor import Tensor
+from tensortap.trials.timeline import StepRange, StepState, as_mode, unpack
+from tensortap.trials.view import View
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+GLOBAL = ModeKeys.GLOBAL
+_POLL_SECONDS = 0.5
+
+
+def create_trial(
+    path: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    attempt: int = -1,
+    range_steps: StepRange | None = None,
+    check: bool = False,
+    index_mode: bool = True,
+    cache: bool = False,
+) -> Trial:
+    """Opens the trial in a folder or at an s3:// path. Raises `TrialNotFound` at once if there is none.
+
+    Args:
+        attempt: Which of the runs into this path, from 0. By default, the latest.
+        range_steps: Only the global steps in [start, end). Either may be None.
+        check, index_mode, cache: Accepted as in smdebug. Checksums, the index and the cache are always used.
+    """
+    return Trial(Index(open_store(path), attempt, range_steps), name)
+
+
+class Trial:
+    """While the job runs, each call sees what has arrived so far. Get one from `create_trial`."""
+
+    def __init__(self, index: Index, name: str | None = None) -> None:
+        self._index = index
+        self.path = index.store.location
+        self.name = name or os.path.basename(self.path)
+
+    def __repr__(self) -> str:
+        return f"Trial({self.path!r})"
+
+    @property
+    def status(self) -> str:
+        """`running`, `completed`, `failed`, `stopped` or `lost`."""
+        return self._index.read(View.status)[0]
+
+    @property
+    def status_reason(self) -> str:
+        return self._index.read(View.status)[1]
+
+    @property
+    def loaded_all_steps(self) -> bool:
+        return not self._index.read(lambda view: view.is_running)
+
+    @property
+    def attempts(self) -> int:
+        return self._index.attempts
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """What was not captured or was lost, and why."""
+        return self._index.read(gaps_of)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Versions, options and, for a launched job, its name and hyperparameters."""
+
+        def metadata(view: View) -> dict[str, Any]:
+            first = [*(worker.listing for worker in view.workers[:1]), *view.attempt.hosts[:1]]
+            return {
+                key: value for one in first if one.started for key, value in view.marker(one.stream.start_key).items()
+            }
+
+        return self._index.read(metadata)
+
+    def events(self, type: str) -> list[dict[str, Any]]:
+        """The facts of one type that the workers noted. docs/format.md lists the types."""
+        return self._index.read(lambda view: view.events(type))
+
+    def incident(self) -> Incident | None:
+        """The first step at which training went non-finite, if one did."""
+        return first_incident(self._index)
+
+    def refresh_data(self) -> None:
+        self._index.refresh()
+
+    def tensor_names(
+        self,
+        *,
+        step: int | None = None,
+        mode: ModeKeys = GLOBAL,
+        regex: str | Sequence[str] | None = None,
+        collection: str | None = None,
+    ) -> list[str]:
+        """Sorted. A name is kept if any part of it matches a regex."""
+        catalogue = self._index.read(lambda view: view.catalogue)
+        names = sorted(name for name, listed in catalogue.items() if listed.info.kind is not Kind.INCIDENT)
+        if collection is not None:
+            members = self.collection(getattr(collection, "name", collection)).tensor_names
+            names = [name for name in names if name in members]
+        if regex is not None:
+            patterns = [_compiled(one) for one in ([regex] if isinstance(regex, str | re.Pattern) else regex)]
+            names = [name for name in names if any(pattern.search(name) for pattern in patterns)]
+        if step is not None or as_mode(mode) is not GLOBAL:
+            steps = ((name, Tensor(name, self._index).steps(mode, show_incomplete_steps=True)) for name in names)
+            names = [name for name, saved in steps if (saved if step is None else step in saved)]
+        return names
+
+    def has_tensor(self, tname: str) -> bool:
+        return self._index.read(lambda view: tname in view.catalogue)
+
+    def tensor(self, tname: str) -> Tensor:
+        if not self.has_tensor(tname):
+            hint = did_you_mean(str(tname), self.tensor_names(), most=3) or " See trial.tensor_names() and trial.gaps."
+            raise TensorUnavailable(f"This run has no tensor {tname!r}{'' if self.loaded_all_steps else ' yet'}.{hint}")
+        return Tensor(tname, self._index)
+
+    def collections(self) -> dict[str, SavedCollection]:
+        return self._index.read(saved_collections)
+
+    def collection(self, coll_name: str) -> SavedCollection:
+        """A built-in collection that was not configured has whatever tensors of its kinds were saved."""
+        saved = self.collections()
+        if coll_name in saved:
+            return saved[coll_name]
+        if coll_name not in BUILT_IN_COLLECTIONS:
+            hint = did_you_mean(str(coll_name), {**BUILT_IN_COLLECTIONS, **saved})
+            raise TensorUnavailable(f"This run has no collection {coll_name!r}.{hint} See trial.collections().")
+        catalogue, kinds = self._index.read(lambda view: view.catalogue), BUILT_IN_COLLECTIONS[coll_name]
+        return SavedCollection(
+            coll_name, frozenset(n for n, one in catalogue.items() if one.info.kind in kinds), (), (), {}
+        )
+
+    def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        return self._values_of("inputs", step, mode)
+
+    def labels(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        return self._values_of("labels", step, mode)
+
+    def predictions(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
+        return self._values_of("predictions", step, mode)
+
+    def workers(self) -> list[str]:
+        return self._index.read(lambda view: [worker.name for worker in view.workers])
+
+    def modes(self) -> list[ModeKeys]:
+        return [mode for mode in self._index.read(lambda view: view.timeline.modes()) if mode is not GLOBAL]
+
+    def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
+        """The steps at which anything was saved. One is incomplete while some running worker has not passed it."""
+
+        def steps(view: View) -> list[int]:
+            saved = view.timeline.select(view.timeline.keys, as_mode(mode))[0]
+            return list(
+                (saved if show_incomplete_steps else saved[saved < view.complete_below(as_mode(mode))]).tolist()
+            )
+
+        return self._index.read(steps)
+
+    def skipped_steps(self) -> list[int]:
+        """The saved TRAIN steps whose update a loss scaler skipped."""
+        timeline = self._index.read(lambda view: view.timeline)
+        return list(timeline.select(timeline.keys[timeline.skipped], ModeKeys.TRAIN)[0].tolist())
+
+    def step_count(self, mode: ModeKeys = GLOBAL) -> int:
+        """The steps taken, saved or not."""
+        return self._index.read(lambda view: view.step_count(as_mode(mode)))
+
+    def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int]:
+        return unpack(self._index.read(lambda view: view.key(global_step, GLOBAL)))
+
+    def mode(self, global_step: int) -> ModeKeys:
+        return self.mode_modestep(global_step)[0]
+
+    def mode_step(self, global_step: int) -> int:
+        return self.mode_modestep(global_step)[1]
+
+    def global_step(self, mode: ModeKeys, mode_step: int) -> int:
+        return self._index.read(lambda view: view.timeline.global_step(view.key(mode_step, as_mode(mode))))
+
+    def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
+        return self._index.read(lambda view: view.state(step, as_mode(mode)))
+
+    def wait_for_steps(self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL, timeout: float = 3600.0) -> None:
+        """Raises `StepUnavailable` for a step that was passed over, and `NoMoreData` if the job ends or dies first."""
+        mode, deadline = as_mode(mode), time.monotonic() + timeout
+        with refresh(self):
+            for step in required_steps:
+                while self.has_passed_step(step, mode) is StepState.NOT_YET_AVAILABLE:
+                    if time.monotonic() >= deadline:
+                        message = f"The job did not reach {mode.name} step {step} in {timeout:g} s. Raise the timeout."
+                        raise StepNotYetAvailable(message, step, mode)
+                    time.sleep(min(_POLL_SECONDS, timeout))
+                self.global_step(mode, step)
+
+    def to_pandas(
+        self,
+        *,
+        regex: str | Sequence[str] | None = None,
+        collection: str | None = None,
+        mode: ModeKeys | None = None,
+        statistics: Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """One row per tensor, kind, worker, mode, step and statistic, with its value.
+
+        By default each tensor gives the statistics saved for it. Those of a full tensor mean reading all its values.
+        """
+        from tensortap.trials.frames import tidy  # pandas takes a while to import
+
+        tensors = [Tensor(name, self._index) for name in self.tensor_names(regex=regex, collection=collection)]
+        modes = self._index.read(lambda view: view.timeline.modes()) if mode is None else [as_mode(mode)]
+        with no_refresh(self):
+            return tidy(tensors, modes, self.workers(), statistics)
+
+    def _values_of(self, collection: str, step: int, mode: ModeKeys) -> list[NDArray[Any]]:
+        self.global_step(mode, step)
+        names = self.tensor_names(step=step, mode=mode, collection=collection)
+        if not names:
+            raise TensorUnavailable(f"No {collection} were saved at that step. Add the {collection!r} collection.")
+        return [self.tensor(name).value(step, mode) for name in names]
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ConfigError(f"{pattern!r} is not a regular expression: {error}. Write '.*' for 'anything'.") from None
+
+
+def no_refresh(trials: Trial | Sequence[Trial]) -> AbstractContextManager[Trial | Sequence[Trial]]:
+    """Within the block, the trials do not look for new steps."""
+    return _following(trials, False)
+
+
+def refresh(trials: Trial | Sequence[Trial]) -> AbstractContextManager[Trial | Sequence[Trial]]:
+    """Within the block, the trials look for new steps, even inside `no_refresh`."""
+    return _following(trials, True)
+
+
+@contextmanager
+def _following(trials: Trial | Sequence[Trial], follows: bool) -> Iterator[Trial | Sequence[Trial]]:
+    before = {trial._index: trial._index.follows for trial in ([trials] if isinstance(trials, Trial) else trials)}
+    try:
+        for index in before:
+            index.follows = follows
+        yield trials
+    finally:
+        for index, followed in before.items():
+            index.follows = followed

@@ -1,0 +1,76 @@
+"""One worker's stream, as far as it has been written."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from tensortap.core.errors import FormatError, NewerFormat
+from tensortap.core.format.keys import SegmentKey, StreamListing
+from tensortap.core.format.segment import Column, Contents, Segment, read_column, read_segment
+from tensortap.core.stores import Store
+from tensortap.trials.cache import CachedReads, in_parallel
+from tensortap.trials.records import Records
+
+
+class Worker:
+    """A snapshot: refreshing a trial makes new workers, which take over the headers that were already read."""
+
+    def __init__(
+        self, name: str, listing: StreamListing, store: Store, reads: CachedReads, earlier: Worker | None
+    ) -> None:
+        self.name, self.listing, self._store, self._reads = name, listing, store, reads
+        known = earlier._headers if earlier else {}
+        self._headers: dict[SegmentKey, Segment | FormatError] = {k: known[k] for k in listing.segments if k in known}
+
+    @cached_property
+    def _segments(self) -> list[Segment]:
+        unread = [key for key in self.listing.segments if key not in self._headers]
+        for key, header in zip(unread, in_parallel(self._read_header, unread, self._store), strict=True):
+            self._headers[key] = header
+            if isinstance(header, FormatError):
+                warnings.warn(f"{header} The steps in it are left out.", stacklevel=2)
+        return [header for key in self.listing.segments if isinstance(header := self._headers[key], Segment)]
+
+    def _read_header(self, key: SegmentKey) -> Segment | FormatError:
+        try:
+            return read_segment(self._reads, key)
+        except NewerFormat:
+            raise
+        except FormatError as error:
+            return error
+
+    @cached_property
+    def contents(self) -> Contents:
+        return Contents.joined([segment.contents for segment in self._segments])
+
+    @cached_property
+    def damage(self) -> list[str]:
+        """What of the stream cannot be read."""
+        found, expected = [], 0
+        for key in self.listing.segments:
+            if key.first > expected:
+                found.append(f"Flushes {expected} to {key.first - 1} of {self.listing.stream} are not in the trial.")
+            expected = key.last + 1
+        unreadable = self._headers.keys() - {segment.key for segment in self._segments}
+        return found + [str(self._headers[key]) for key in self.listing.segments if key in unreadable]
+
+    @cached_property
+    def columns(self) -> dict[str, dict[Column, list[Segment]]]:
+        by_name: dict[str, dict[Column, list[Segment]]] = {}
+        for segment in self._segments:
+            for column in segment.blocks:
+                by_name.setdefault(column.name, {}).setdefault(column, []).append(segment)
+        return by_name
+
+    def records(self, name: str, wanted: Callable[[Column], bool]) -> list[Records]:
+        """One ranged read for each segment that has a wanted column of this tensor."""
+        found = []
+        for column, segments in self.columns.get(name, {}).items():
+            if wanted(column):
+                tables = in_parallel(lambda s, c=column: read_column(self._reads, s, c), segments, self._store)  # type: ignore[misc]
+                found.append(Records.of(self.listing.stream, column, np.concatenate(tables)))
+        return found
