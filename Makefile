@@ -1,0 +1,53 @@
+# Needs only Python 3.10+ and make. Environments are kept outside the checkout, one for each framework.
+PYTHON ?= python3
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tensortap
+BIN := $(CACHE)/environments/pytorch/bin
+WHEELS := $(CACHE)/wheels
+PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist worksteal
+# A command that runs its arguments beside a Docker engine with no network, such as `.ci/docker-sandbox run`.
+ENGINE ?=
+
+# $(call environment,FRAMEWORK,GROUPS)
+environment = PYTHON="$(PYTHON)" scripts/environment "$(CACHE)/environments/$(1)" $(1) $(2)
+
+.PHONY: help demo test lint format bench
+
+help:
+	@echo "make demo    train a small model under tensortap, and show what was recorded"
+	@echo "make test    run the tests"
+	@echo "make lint    run ruff, mypy and import-linter"
+	@echo "make format  format the code"
+	@echo "make bench   measure the overhead of recording"
+
+demo:
+	@$(call environment,pytorch,demo)
+	@"$(BIN)/python" examples/digits/launch.py
+
+test: $(if $(ENGINE),wheels-pytorch)
+	@$(call environment,pytorch,test-pytorch)
+	$(PYTEST) -m "not docker"
+	$(if $(ENGINE),TENSORTAP_TEST_WHEELS="$(WHEELS)" $(ENGINE)) $(PYTEST) -m docker
+
+lint:
+	@$(call environment,pytorch,test-pytorch lint)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy" --cache-dir "$(CACHE)/mypy"
+	"$(BIN)/lint-imports" --no-cache
+
+format:
+	@$(call environment,pytorch,lint)
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+bench:
+	@$(call environment,pytorch,test-pytorch)
+	"$(BIN)/python" benchmarks/overhead.py
+
+# What `tensortap build FRAMEWORK --wheels` needs. Kept until pyproject.toml changes, so that Docker's cache holds.
+wheels-%:
+	@$(call environment,$*)
+	@cmp -s pyproject.toml "$(WHEELS)/$*/pyproject.toml" || { \
+	  rm -rf "$(WHEELS)/$*" && \
+	  "$(CACHE)/environments/$*/bin/python" -m pip wheel --quiet --wheel-dir "$(WHEELS)/$*" ".[$*]" && \
+	  cp pyproject.toml "$(WHEELS)/$*/"; }

@@ -1,0 +1,95 @@
+"""Builds a framework's image, with the running tensortap in it."""
+
+from __future__ import annotations
+
+import io
+import tarfile
+import tempfile
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from tensortap.containers.engine import EngineError, connect
+from tensortap.containers.frameworks import Framework
+from tensortap.containers.wheel import DOCKERFILES, pack_wheel
+from tensortap.core.errors import ConfigError
+
+#: The longest that a build may be silent.
+_SILENCE_SECONDS = 1800
+
+
+def build_image(
+    framework: Framework,
+    show: Callable[[str], None],
+    *,
+    tag: str | None = None,
+    base: str | None = None,
+    wheels: Path | None = None,
+    build_arguments: Mapping[str, str] | None = None,
+) -> str:
+    """Returns the image's id. `show` gets each line of the build's output. With `wheels`, the build has no network."""
+    offline = _offline_wheels(framework, wheels) if wheels else []
+    arguments = {"BASE_IMAGE": base or framework.base_image, "PIP_NO_INDEX": str(int(bool(wheels)))}
+    with connect() as client, tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
+        last_lines: deque[str] = deque(maxlen=12)
+        with _write_context(Path(scratch), framework, offline).open("rb") as context:
+            for event in client.api.build(
+                fileobj=context,
+                custom_context=True,
+                tag=tag or framework.tag,
+                buildargs={**arguments, **(build_arguments or {})},
+                network_mode="none" if wheels else None,
+                forcerm=True,
+                decode=True,
+                timeout=_SILENCE_SECONDS,
+            ):
+                if "error" in event:
+                    advice = _wheels_advice(framework) if wheels else "With no network, use --base and --wheels."
+                    raise EngineError("\n".join([*last_lines, f"The build failed: {event['error']}", advice]))
+                for line in filter(str.strip, event.get("stream", "").splitlines()):
+                    last_lines.append(line)
+                    show(line)
+        return str(client.images.get(tag or framework.tag).id)
+
+
+def _wheels_advice(framework: Framework) -> str:
+    return (
+        f"Fill the folder with `pip wheel --wheel-dir DIR '.[{framework.name}]'` in a clone of tensortap, "
+        "on the base image's platform and version of Python."
+    )
+
+
+def _offline_wheels(framework: Framework, folder: Path) -> list[Path]:
+    """tensortap's own wheel is left out: it may be of another version, and would spoil the cache of the rest."""
+    names = {path: canonicalize_name(path.name.partition("-")[0]) for path in sorted(folder.glob("*.whl"))}
+    needed = {canonicalize_name(requirement.name) for requirement in framework.requirements() if not requirement.marker}
+    if lacking := sorted(needed - set(names.values())):
+        raise ConfigError(f"{folder} has no wheel of {', '.join(lacking)}. {_wheels_advice(framework)}")
+    return [path for path, name in names.items() if name != "tensortap"]
+
+
+def _write_context(scratch: Path, framework: Framework, wheels: list[Path]) -> Path:
+    """Only these files reach the engine, so nothing else of the user's can land in a layer."""
+    own = pack_wheel(scratch)
+    requirements = framework.requirements()
+    texts = {
+        "Dockerfile": (DOCKERFILES / f"{framework.name}.Dockerfile").read_text(),
+        "wheels/framework.txt": "".join(f"{needed}\n" for needed in requirements if needed.name == framework.package),
+        "wheels/requirements.txt": "".join(f"{needed}\n" for needed in requirements),
+    }
+    path = scratch / "context.tar"
+    with tarfile.open(path, "w") as context:
+        for name, text in texts.items():
+            context.addfile(_member(name, len(text.encode())), io.BytesIO(text.encode()))
+        for folder, wheel in [("tensortap", own), *(("wheels", wheel) for wheel in wheels)]:
+            with wheel.open("rb") as file:
+                context.addfile(_member(f"{folder}/{wheel.name}", wheel.stat().st_size), file)
+    return path
+
+
+def _member(name: str, size: int) -> tarfile.TarInfo:
+    member = tarfile.TarInfo(name)
+    member.size = size
+    return member

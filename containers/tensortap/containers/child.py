@@ -1,0 +1,115 @@
+"""One supervised process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tensortap.core.errors import ConfigError
+
+_TAIL_BYTES = 64 << 10
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Command:
+    """Attributes:
+    name: What messages call it. They never show the arguments, which may hold secrets.
+    batch: True when no person is at the other end. The end of its stderr is then kept, to explain a failure, and
+        the processes that it leaves behind are ended. Otherwise it gets our streams untouched.
+    """
+
+    name: str
+    arguments: tuple[str, ...]
+    variables: Mapping[str, str]
+    folder: str | None = None
+    batch: bool = False
+
+
+class Child:
+    """In the foreground of a terminal it stays in our process group, as only that group may read the keyboard.
+
+    Elsewhere it leads its own, so that a signal sent to ours reaches it once: when we pass it on.
+    """
+
+    def __init__(self, command: Command) -> None:
+        self.shares_terminal = not command.batch and _in_foreground()
+        try:
+            self._process = subprocess.Popen(
+                command.arguments,
+                env=command.variables,
+                cwd=command.folder,
+                stderr=subprocess.PIPE if command.batch else None,
+                close_fds=False,
+                preexec_fn=_preparation(own_group=not self.shares_terminal),
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot start {command.name}: {error.strerror}. Check that it is a program, and its arguments' size."
+            ) from None
+        self._tail = b""
+        self._copier = threading.Thread(target=self._copy_stderr, daemon=True)
+        self._copier.start()
+
+    def wait(self, seconds: float) -> int | None:
+        try:
+            return self._process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def send(self, number: int) -> None:
+        """To the process alone: a script that saves a checkpoint on SIGTERM still needs its data loaders."""
+        self._process.send_signal(number)
+
+    def send_to_leftovers(self, number: int) -> bool:
+        """Once the process has ended, signals the rest of its group. False when there is none."""
+        if self.shares_terminal:
+            return False
+        with suppress(ChildProcessError):  # as a container's first process, we inherit orphans and must reap them
+            while os.waitpid(-self._process.pid, os.WNOHANG)[0]:
+                pass
+        try:
+            os.killpg(self._process.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def stderr_tail(self) -> str:
+        self._copier.join(5)
+        return self._tail.decode(errors="replace")
+
+    def _copy_stderr(self) -> None:
+        if self._process.stderr is None:
+            return
+        with self._process.stderr as pipe:
+            while chunk := os.read(pipe.fileno(), 1 << 16):
+                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+                with suppress(OSError):  # go on draining, or the script would block
+                    sys.stderr.buffer.write(chunk)
+                    sys.stderr.buffer.flush()
+
+
+def _in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
+
+
+def _preparation(own_group: bool) -> Callable[[], None]:
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+    def prepare() -> None:
+        if own_group:
+            os.setpgid(0, 0)
+        if prctl:  # SIGKILL cannot be passed on, so the kernel does it
+            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+    return prepare

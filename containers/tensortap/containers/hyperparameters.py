@@ -1,0 +1,52 @@
+"""hyperparameters.json: text values, some for the script and some for the `train` entry point."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+PROGRAM = "sagemaker_program"
+SUBMIT_DIRECTORY = "sagemaker_submit_directory"
+JOB_NAME = "sagemaker_job_name"
+REGION = "sagemaker_region"
+LOG_LEVEL = "sagemaker_container_log_level"
+ARGUMENTS = "tensortap_arguments"
+MAX_RUN = "tensortap_max_run"
+_RESERVED = ("sagemaker_", "tensortap_", "_tuning_objective_metric")
+
+
+def encode(values: Mapping[str, Any]) -> dict[str, str]:
+    """As version 2 of SageMaker's SDK does, which keeps the string "007" apart from a number."""
+    return {name: json.dumps(value, default=_plain) for name, value in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+class Hyperparameters:
+    """Takes JSON-encoded values, and the bare ones of version 3 of the SDK."""
+
+    def __init__(self, encoded: Mapping[str, Any]) -> None:
+        self._encoded = {name: text if isinstance(text, str) else json.dumps(text) for name, text in encoded.items()}
+        self.all = {name: _decode(text) for name, text in sorted(self._encoded.items())}
+        self.user = {name: value for name, value in self.all.items() if not name.startswith(_RESERVED)}
+
+    def text(self, name: str) -> str:
+        """A value as the script gets it. Numbers, lists and objects stay as they were written."""
+        value = self.all.get(name)
+        if value is None:
+            return ""
+        return str(value) if isinstance(value, str | bool) else self._encoded[name]
+
+    def arguments(self) -> list[str]:
+        """The plain list goes first, where an option with several values cannot swallow a positional argument."""
+        return [*self.all.get(ARGUMENTS, ()), *(part for name in self.user for part in (f"--{name}", self.text(name)))]
+
+
+def _decode(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

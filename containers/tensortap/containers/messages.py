@@ -1,0 +1,11 @@
+"""Our own text, which goes to stderr so that the script's stdout stays the script's."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a full disk or a closed pipe must not stop the clean-up that is being reported
+        print(f"tensortap: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,100 @@
+"""The supervisor's share of a trial: the script's config, the job's markers, and the upload."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensortap.containers.messages import say
+from tensortap.core import environment
+from tensortap.core.errors import StoreError, TensortapError
+from tensortap.core.format import keys
+from tensortap.core.format.markers import Markers, read_marker
+from tensortap.core.stores import FolderStore, open_store
+from tensortap.core.upload import Uploader
+
+
+class Recording:
+    """The script writes only to `folder`. With `remote`, that is a spool, which we upload while the script runs.
+
+    Creating it starts the trial, or raises `StoreError` if that cannot be written. Nothing later raises.
+    """
+
+    def __init__(self, document: Mapping[str, Any], folder: str, remote: str | None, facts: Mapping[str, Any]) -> None:
+        self._store, self._token = FolderStore(folder), keys.new_token()
+        self.path = open_store(remote).location if remote else self._store.location
+        self._markers = Markers(self._store, keys.Stream.new(self._token, "host"))
+        self._markers.start(facts)
+        self._warned = False
+        self.delivered = False
+
+        self._uploader = None
+        if remote:
+            self._uploader = Uploader(self._store, open_store(remote), self._owns, say)
+            self._uploader.sync()
+            self._uploader.start()
+
+        self._config = Path(tempfile.mkdtemp(prefix="tensortap-"), "config.json")
+        own = {key: value for key, value in document.items() if key != "S3OutputPath"}
+        self._config.write_text(json.dumps({**own, "LocalPath": self._store.location}))
+
+    def variables(self) -> dict[str, str]:
+        """What turns injection on in the script, and makes its streams part of this job."""
+        path = os.fspath(self._config)
+        return {environment.CONFIG: path, environment.SMDEBUG_CONFIG: path, environment.JOB: self._token}
+
+    def beat(self) -> None:
+        self._write(self._markers.beat)
+
+    def worker_failure(self) -> str:
+        """Why the first of this job's workers to fail says it did, or nothing."""
+        try:
+            ends = [read_marker(self._store, found.stream.end_key) for found in self._workers() if found.ended]
+        except TensortapError:
+            return ""
+        failures = sorted((end for end in ends if end.get("status") == "failed"), key=lambda end: end["time"])
+        return str(failures[0].get("reason", "")) if failures else ""
+
+    def end(self, status: str, reason: str, exit_code: int, give_up: Callable[[], bool]) -> None:
+        self._write(lambda: self._markers.end(status, reason, exit_code=exit_code))
+        shutil.rmtree(self._config.parent, ignore_errors=True)
+        self._say_if_empty()
+        self.delivered = self._uploader is None or self._uploader.finish(give_up=give_up)
+
+    def remove_spool(self) -> None:
+        """Empties the spool of this job's streams, once they are `delivered`. A trial that is not a spool stays."""
+        if self._uploader is None:
+            return
+        for key in self._store.list(keys.INDEX) | self._store.list(keys.TENSORS):
+            if f"-{self._token}-" in key:
+                self._store.delete(key)
+
+    def _owns(self, stream: keys.Stream) -> bool:
+        return stream.token == self._token
+
+    def _workers(self) -> list[keys.StreamListing]:
+        listings = keys.parse_index(self._store.list(keys.INDEX))
+        return [found for found in listings if self._owns(found.stream) and found.stream.role == "worker"]
+
+    def _say_if_empty(self) -> None:
+        from tensortap.trials import create_trial  # not before the script has had the machine's memory
+
+        try:
+            trial = create_trial(self._store.location)
+            if not trial.tensor_names():
+                say(f"Nothing captured. {' '.join(dict.fromkeys(gap.reason for gap in trial.gaps))}")
+        except TensortapError as error:
+            say(f"The trial cannot be read back: {error}")
+
+    def _write(self, marker: Callable[[], None]) -> None:
+        try:
+            marker()
+        except StoreError as error:
+            if not self._warned:
+                say(f"{error} The job goes on, but its trial may read as lost.")
+            self._warned = True

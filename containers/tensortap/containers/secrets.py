@@ -1,0 +1,42 @@
+"""Keeps credentials out of what a trial records about its job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+REDACTED = "[redacted]"
+# Whole words only: `max_tokens` and `tokenizer` are ordinary hyperparameters.
+_SECRET_NAME = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|(api|access|private)_?key|(^|_)(token|key|auth|authorization|pwd)$"
+)
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^/\s@]+(?=@)"  # user:password in a URL
+    r"|(?<=[?&])[\w-]*(?:signature|token|credential|sig|key)=[^&\s]+"  # a signed URL
+    r"|(?-i:\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\b(?:hf_|ghp_)[A-Za-z0-9]{30,}|\bsk-[\w-]{30,})",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 8
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).lower()
+    return words != "pwd" and bool(_SECRET_NAME.search(words))
+
+
+def redact(value: Any) -> Any:
+    """A copy of a JSON value, less whatever has the name or the look of a secret."""
+    if isinstance(value, Mapping):
+        return {name: REDACTED if _is_secret(name) else redact(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return [redact(member) for member in value]
+    return _SECRET_TEXT.sub(REDACTED, value) if isinstance(value, str) else value
+
+
+def scrub(text: str, variables: Mapping[str, str]) -> str:
+    """The text, less the values of those variables that have the name of a secret."""
+    for name, value in variables.items():
+        if len(value) >= _SHORTEST_SECRET and _is_secret(name):
+            text = text.replace(value, REDACTED)
+    return _SECRET_TEXT.sub(REDACTED, text)

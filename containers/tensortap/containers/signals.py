@@ -1,0 +1,56 @@
+"""Signals, caught so that they can be passed on to the job."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensortap.core.errors import ConfigError
+
+STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+_PASSED_ON = STOPPING | {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+GRACE_VARIABLE = "TENSORTAP_STOP_GRACE"
+
+Signals = deque[int]
+
+
+@contextmanager
+def caught_signals() -> Iterator[Signals]:
+    """A queue of the signals that arrive. One that is ignored, as under nohup, stays ignored for the script too."""
+    caught: Signals = deque()
+    previous = {
+        number: signal.signal(number, lambda arrived, _frame: caught.append(arrived))
+        for number in _PASSED_ON
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def grace_seconds() -> float:
+    """How long a script may take to end after SIGTERM. The default is SageMaker's."""
+    text = os.environ.get(GRACE_VARIABLE) or "120"
+    if not text.replace(".", "", 1).isdecimal():
+        raise ConfigError(f"{GRACE_VARIABLE} is {text!r}. Set it to a number of seconds.")
+    return float(text)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def describe_exit(code: int) -> str:
+    """The end of a sentence. A negative code is a signal; shells and containers report one as 128 plus its number."""
+    if code < 0:
+        memory = ", which may mean that memory ran out" if -code == signal.SIGKILL else ""
+        return f"was killed by {signal_name(-code)}{memory}"
+    return f"exited with code {code}" + (f" ({signal_name(code - 128)})" if 128 < code < 160 else "")

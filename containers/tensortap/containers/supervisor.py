@@ -1,0 +1,152 @@
+"""Runs a job's commands, passes signals on to them, and says how the job ended. Every launcher uses this."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tensortap.containers.child import Child, Command
+from tensortap.containers.messages import say
+from tensortap.containers.recording import Recording
+from tensortap.containers.secrets import scrub
+from tensortap.containers.signals import STOPPING, Signals, describe_exit, grace_seconds, signal_name
+from tensortap.core import environment
+from tensortap.core.errors import ConfigError
+
+#: Called several times a second while the job runs, so it must not block. It stops the job by returning the reason.
+Watch = Callable[[], str | None]
+
+_POLL_SECONDS = 0.1
+_LEFTOVER_SECONDS = 5.0
+_DETAIL_CHARACTERS = 8000
+_TRACEBACK = re.compile(r"^.*Traceback \(most recent call last\):$", re.MULTILINE)
+_CHAINED = re.compile(r"(the following exception|another exception occurred):\s*$")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Attributes:
+    status: completed, failed or stopped.
+    exit_code: The last command's, as a shell would report it.
+    detail: For a batch command that failed, its traceback, or else the end of its stderr.
+    """
+
+    status: str
+    exit_code: int
+    reason: str = ""
+    detail: str = ""
+
+
+def time_limit(seconds: float) -> Watch:
+    deadline = time.monotonic() + seconds
+    return lambda: f"The job ran for its max_run of {seconds:g} seconds." if time.monotonic() >= deadline else None
+
+
+def script_variables() -> dict[str, str]:
+    """This process's environment, less what would tie a script to another job's trial."""
+    ours = (environment.CONFIG, environment.SMDEBUG_CONFIG, environment.JOB, environment.ORIGIN)
+    return {name: value for name, value in os.environ.items() if name not in ours}
+
+
+class Supervisor:
+    def __init__(self, recording: Recording | None, signals: Signals, watches: Sequence[Watch] = ()) -> None:
+        self._recording, self._signals, self._watches = recording, signals, watches
+        self._grace = grace_seconds()
+        self._stop_reason = ""
+        self._kill_at = self._interrupted_until = 0.0
+
+    def run(self, commands: Sequence[Command]) -> Outcome:
+        """Runs them in order until one does not complete, then ends the trial."""
+        outcome = Outcome("failed", 1, "The supervisor failed.")
+        try:
+            for command in commands:
+                if (outcome := self._run(command)).status != "completed":
+                    break
+        finally:
+            if self._recording:
+                self._signals.clear()
+                self._recording.end(
+                    outcome.status, outcome.reason, outcome.exit_code, give_up=lambda: signal.SIGINT in self._signals
+                )
+        return outcome
+
+    def _run(self, command: Command) -> Outcome:
+        if self._recording:
+            command = dataclasses.replace(command, variables={**command.variables, **self._recording.variables()})
+        try:
+            child = Child(command)
+        except ConfigError as error:
+            return Outcome("failed", 2, str(error))
+        while (code := child.wait(_POLL_SECONDS)) is None:
+            self._attend(child)
+        self._attend(child, ended=True)
+        stopped = bool(self._stop_reason) or time.monotonic() < self._interrupted_until
+        if stopped or command.batch:
+            self._end_leftovers(child, self._grace if stopped else _LEFTOVER_SECONDS)
+
+        exit_code, ending = 128 - code if code < 0 else code, f"{command.name} {describe_exit(code)}."
+        detail = _traceback(child.stderr_tail())
+        if stopped or code == -signal.SIGINT:
+            return Outcome("stopped", exit_code, f"{self._stop_reason or 'Stopped by SIGINT.'} {ending}")
+        if code == 0:
+            return Outcome("completed", 0)
+        cause = _exception(detail) or (self._recording.worker_failure() if self._recording else "")
+        reason = f"{ending} {cause}".strip()
+        return Outcome("failed", exit_code, scrub(reason, command.variables), scrub(detail, command.variables))
+
+    def _attend(self, child: Child, ended: bool = False) -> None:
+        while self._signals:
+            self._pass_on(child, self._signals.popleft())
+        if ended:
+            return
+        if self._recording:
+            self._recording.beat()
+        if not self._stop_reason and (reason := next(filter(None, (watch() for watch in self._watches)), None)):
+            self._begin_stop(reason)
+            child.send(signal.SIGTERM)
+        if self._stop_reason and time.monotonic() >= self._kill_at:
+            child.send(signal.SIGKILL)
+
+    def _pass_on(self, child: Child, number: int) -> None:
+        if number == signal.SIGINT:
+            # A script may catch Ctrl-C and go on, as a debugger does, so this one sets no deadline.
+            self._interrupted_until = time.monotonic() + self._grace
+        elif number in STOPPING:
+            if self._stop_reason:
+                return  # a second SIGTERM would break into the handler of the first
+            self._begin_stop(f"Stopped by {signal_name(number)}.")
+        if not (child.shares_terminal and number in (signal.SIGINT, signal.SIGQUIT)):  # the terminal sent it those
+            child.send(number)
+
+    def _begin_stop(self, reason: str) -> None:
+        self._stop_reason, self._kill_at = reason, time.monotonic() + self._grace
+        say(f"{reason} The script has {self._grace:g} seconds to end.")
+
+    def _end_leftovers(self, child: Child, seconds: float) -> None:
+        """A shell script that is stopped dies at once, and leaves the training process that it started."""
+        deadline, number = time.monotonic() + seconds, int(signal.SIGTERM)
+        while child.send_to_leftovers(number) and time.monotonic() < deadline:
+            number = 0
+            time.sleep(_POLL_SECONDS)
+            if self._recording:
+                self._recording.beat()
+        child.send_to_leftovers(signal.SIGKILL)
+
+
+def _traceback(stderr: str) -> str:
+    """The last traceback with those it is chained to; failing that, the last lines."""
+    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in stderr.split("\n")).strip()
+    starts = [match.start() for match in _TRACEBACK.finditer(text) if not _CHAINED.search(text[: match.start()][-200:])]
+    return (text[starts[-1] :] if starts else "\n".join(text.split("\n")[-20:]))[-_DETAIL_CHARACTERS:]
+
+
+def _exception(detail: str) -> str:
+    """The line that ends a traceback, such as `ValueError: x`."""
+    _, *traceback = _TRACEBACK.split(detail)
+    lines = traceback[-1].split("\n") if traceback else []
+    return next((line[:500] for line in lines if line[:1].isalpha()), "")

@@ -1,0 +1,106 @@
+"""The `train` entry point: runs the job that /opt/ml describes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from tensortap.containers import hyperparameters as names
+from tensortap.containers.child import Command
+from tensortap.containers.hyperparameters import Hyperparameters
+from tensortap.containers.layout import DEBUG_HOOK, HYPERPARAMETERS, Layout
+from tensortap.containers.messages import say
+from tensortap.containers.recording import Recording
+from tensortap.containers.requirements import overlay_environment
+from tensortap.containers.secrets import redact
+from tensortap.containers.signals import Signals, caught_signals
+from tensortap.containers.supervisor import Outcome, Supervisor, script_variables, time_limit
+from tensortap.containers.transfer import unpack
+from tensortap.containers.variables import sagemaker_variables
+from tensortap.core import environment
+from tensortap.core.config import parse_config
+from tensortap.core.errors import ConfigError, TensortapError
+
+
+def main() -> int:
+    with caught_signals() as signals:
+        return train(Layout(), signals, {})
+
+
+def train(layout: Layout, signals: Signals, variables: Mapping[str, str]) -> int:
+    """Returns the exit code. The script gets `variables` on top of our environment."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="tensortap-", ignore_cleanup_errors=True) as scratch:
+            outcome = _run(layout, signals, {**script_variables(), **variables}, Path(scratch))
+    except (TensortapError, OSError) as error:
+        outcome = Outcome("failed", 2, str(error))
+    if outcome.reason:
+        say(outcome.reason)
+    verdict = layout.verdict(outcome.status)
+    with suppress(OSError):  # the disk may be full; the exit code still tells
+        # SageMaker shows only the start of the file: first what the script wrote there, then the cause in one line.
+        own = verdict.read_text(errors="replace") if verdict.exists() else ""
+        verdict.write_text("\n".join(filter(None, (own, outcome.reason, outcome.detail))), errors="replace")
+    return outcome.exit_code
+
+
+def _run(layout: Layout, signals: Signals, base: Mapping[str, str], scratch: Path) -> Outcome:
+    for folder in (layout.model, layout.output / "data", layout.output / "intermediate"):
+        folder.mkdir(parents=True, exist_ok=True)
+    given = Hyperparameters(layout.read_config(HYPERPARAMETERS) or {})
+    job_name = given.text(names.JOB_NAME) or os.environ.get("TRAINING_JOB_NAME", "")
+    commands = _commands(layout, given, job_name, base, scratch)
+    watches = [time_limit(float(given.all[names.MAX_RUN]))] if names.MAX_RUN in given.all else []
+
+    recording = None
+    if (document := layout.read_config(DEBUG_HOOK)) is not None:
+        config = parse_config(document, str(layout.config / DEBUG_HOOK))
+        facts = {"job_name": job_name, "hyperparameters": redact(given.user)}
+        recording = Recording(document, config.local_path or str(layout.spool), config.s3_path, facts)
+    outcome = Supervisor(recording, signals, watches).run(commands)
+    if recording and recording.delivered:
+        recording.remove_spool()
+    return outcome
+
+
+def _commands(
+    layout: Layout, given: Hyperparameters, job_name: str, base: Mapping[str, str], scratch: Path
+) -> list[Command]:
+    program = given.text(names.PROGRAM) or os.environ.get("SAGEMAKER_PROGRAM", "")
+    code = _code(layout, given)
+    if not program or not (code / program).is_file():
+        raise ConfigError(
+            f"There is no script {program!r} in {code}. Name one with entry_point, the hyperparameter "
+            f"{names.PROGRAM} or the variable SAGEMAKER_PROGRAM."
+        )
+    has_requirements = (code / "requirements.txt").is_file()
+    python = overlay_environment(scratch / "environment") if has_requirements else sys.executable
+
+    variables = {**base, **sagemaker_variables(layout, given, program, job_name), "PYTHONUNBUFFERED": "1"}
+    programs = dict.fromkeys([os.path.dirname(python), os.path.dirname(sys.executable)])
+    for name, folders in (("PATH", programs), ("PYTHONPATH", [str(code)])):
+        variables[name] = os.pathsep.join(filter(None, [*folders, variables.get(name)]))
+
+    interpreter = {".py": [python], ".sh": [shutil.which("bash") or "sh"]}.get(Path(program).suffix, [])
+    arguments = (*interpreter, os.path.join(".", program) if not interpreter else program, *given.arguments())
+    script = Command(program, arguments, variables, str(code), batch=True)
+    if not has_requirements:
+        return [script]
+    pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r", "requirements.txt")
+    quiet = {**base, environment.DISABLE: "1"}
+    return [Command("pip install -r requirements.txt", pip, quiet, str(code), batch=True), script]
+
+
+def _code(layout: Layout, given: Hyperparameters) -> Path:
+    source = given.text(names.SUBMIT_DIRECTORY) or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY", "")
+    source = source.removeprefix("file://")
+    if os.path.isdir(source):
+        return Path(source)
+    if source:
+        unpack(source, layout.code)
+    return layout.code

@@ -1,0 +1,177 @@
+"""What the two back ends on this machine share: starting a runner, and following it."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from tensortap.containers import hyperparameters as names
+from tensortap.containers.messages import say
+from tensortap.containers.signals import describe_exit, grace_seconds
+from tensortap.containers.supervisor import script_variables
+from tensortap.core.errors import ConfigError, StoreError
+from tensortap.core.format import keys
+from tensortap.core.stores import open_store
+from tensortap.sdk.backends.runner import LOG, Result, layout_of
+from tensortap.sdk.backends.staging import stage
+from tensortap.sdk.job import JobFailed, TrainingJob
+from tensortap.sdk.plan import JobPlan
+
+_START_SECONDS = 300
+#: How long a job may take beyond its max_run, to stop and to save its results.
+_OVERTIME_SECONDS = 3600
+_POLL_SECONDS = 0.1
+
+
+def start(plan: JobPlan, runner_module: str) -> TrainingJob:
+    grace_seconds()
+    for place in filter(None, (plan.output, plan.trial)):
+        if open_store(place).list(""):
+            raise ConfigError(f"{place} already holds the results of a job. Choose another job_name.")
+    folder = Path(tempfile.mkdtemp(prefix="tensortap-job-")).resolve()
+    try:
+        stage(plan, layout_of(folder))
+        for place in filter(None, (plan.output, plan.trial)):
+            _check_writable(place)
+        job = _LocalJob(plan, runner_module, folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    say(f"Started the job {plan.name}." + (f" Its trial is {plan.trial}" if plan.trial else ""))
+    job.await_trial()
+    return job
+
+
+def _check_writable(place: str) -> None:
+    store = open_store(place)
+    store.put(".probe", b"")
+    with suppress(StoreError):
+        store.delete(".probe")
+
+
+class _LocalJob(TrainingJob):
+    def __init__(self, plan: JobPlan, runner_module: str, folder: Path) -> None:
+        super().__init__(plan)
+        self._folder, self._created = folder, datetime.now(timezone.utc)
+        self._deadline = time.monotonic() + json.loads(plan.hyperparameters[names.MAX_RUN]) + _OVERTIME_SECONDS
+        self._result, self._stopping = Result("InProgress"), False
+        self._ready, self._ended = threading.Event(), threading.Event()
+        self._end_time: datetime | None = None
+
+        # The runner removes the folder at the end; this descriptor keeps the log readable.
+        self._log = os.open(folder / LOG, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o644)
+        weakref.finalize(self, os.close, self._log)
+        self._shown, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self._runner = subprocess.Popen(
+            [sys.executable, "-m", runner_module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            cwd=folder,
+            env=script_variables(),
+            start_new_session=True,
+        )
+        threading.Thread(target=self._listen, name=f"tensortap-{plan.name}", daemon=True).start()
+
+    def _listen(self) -> None:
+        orders, reports = self._runner.stdin, self._runner.stdout
+        assert orders is not None
+        assert reports is not None
+        with suppress(BrokenPipeError), orders:
+            orders.write(json.dumps(asdict(self._plan), default=str).encode())
+        with reports:
+            while reports.readline() not in (b"ready\n", b""):
+                pass
+            self._ready.set()
+            report = reports.read()
+        code = self._runner.wait()
+        try:
+            result = Result(**json.loads(report))
+        except ValueError:
+            result = Result("Failed", f"The job's runner {describe_exit(code)}. Its files are in {self._folder}.")
+        self._result, self._end_time = result, datetime.now(timezone.utc)
+        self._ended.set()
+
+    def await_trial(self) -> None:
+        """An image that brings its own code may start its trial late or never, so that one is not awaited."""
+        store = open_store(self._plan.trial) if self._plan.trial and self._plan.source else None
+        deadline = time.monotonic() + _START_SECONDS
+        try:
+            self._ready.wait(_START_SECONDS)
+            while store and time.monotonic() < deadline and not self._ended.wait(_POLL_SECONDS):
+                with suppress(StoreError):
+                    if store.list(keys.INDEX):
+                        return
+        except KeyboardInterrupt:
+            self._stop_and_follow(show=False)
+            raise
+
+    def describe(self) -> dict[str, Any]:
+        plan, result, ended = self._plan, self._result, self._end_time
+        description = {
+            "TrainingJobName": plan.name,
+            "TrainingJobStatus": "Stopping" if self._stopping and result.status == "InProgress" else result.status,
+            "FailureReason": result.reason if result.status == "Failed" else None,
+            "StopReason": result.reason if result.status == "Stopped" else None,
+            "HyperParameters": dict(plan.hyperparameters),
+            "AlgorithmSpecification": {"TrainingImage": plan.image, "TrainingInputMode": "File"},
+            "ResourceConfig": {"InstanceType": plan.instance_type, "InstanceCount": 1},
+            "ModelArtifacts": {"S3ModelArtifacts": plan.model_data},
+            "CreationTime": self._created,
+            "TrainingStartTime": self._created,
+            "TrainingEndTime": ended,
+        }
+        return {key: value for key, value in description.items() if value is not None}
+
+    def stop(self) -> None:
+        self._ready.wait(_START_SECONDS)
+        self._stopping = True
+        self._runner.terminate()
+
+    def wait(self, logs: bool | str = True, timeout: float | None = None) -> None:
+        show = logs not in (False, None, "None")
+        try:
+            self._follow(show, self._deadline if timeout is None else time.monotonic() + timeout)
+        except KeyboardInterrupt:
+            self._stop_and_follow(show)
+            raise
+        if self._result.status == "Failed":
+            raise JobFailed(f"The job {self.name} failed. {self._result.reason}")
+        if self._result.status == "Stopped":
+            say(f"The job {self.name} was stopped. {self._result.reason}")
+
+    def _stop_and_follow(self, show: bool) -> None:
+        self.stop()
+        say(f"Stopping the job {self.name}. Press Ctrl-C again to leave it to end by itself.")
+        self._follow(show, time.monotonic() + grace_seconds() + _OVERTIME_SECONDS)
+
+    def _follow(self, show: bool, deadline: float) -> None:
+        ended = False
+        while not ended:
+            ended = self._ended.wait(_POLL_SECONDS)
+            if show:
+                self._show_log()
+            if not ended and time.monotonic() > deadline:
+                raise TimeoutError(f"The job {self.name} has not ended. Wait again, or call stop().")
+        while self._result.warnings:
+            say(self._result.warnings.pop())
+
+    def _show_log(self) -> None:
+        size = os.fstat(self._log).st_size
+        while self._shown < size and (data := os.pread(self._log, 1 << 20, self._shown)):
+            self._shown += len(data)
+            encoding = sys.stdout.encoding or "utf-8"
+            print(self._decoder.decode(data).encode(encoding, "replace").decode(encoding), end="", flush=True)

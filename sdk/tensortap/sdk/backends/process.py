@@ -1,0 +1,30 @@
+"""instance_type="process": the job runs in this Python environment, with a temporary folder for /opt/ml."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from tensortap.containers.layout import Layout
+from tensortap.containers.signals import Signals
+from tensortap.containers.train import train
+from tensortap.sdk.backends import local, runner, staging
+from tensortap.sdk.job import TrainingJob
+from tensortap.sdk.plan import JobPlan
+
+
+def start(plan: JobPlan) -> TrainingJob:
+    return local.start(plan, __name__)
+
+
+def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
+    staging.write_configs(plan, layout, "localhost", staging.trial_folder(plan, layout))
+    for inside, outside in staging.local_channels(plan, layout).items():
+        if Path(outside).is_dir():
+            shutil.rmtree(inside)
+        inside.symlink_to(outside)
+    return train(layout, signals, staging.variables(plan))
+
+
+if __name__ == "__main__":
+    runner.main(_execute)

@@ -1,0 +1,114 @@
+"""The process that plays SageMaker's part for a job on this machine: it runs the job, saves its results, and tidies up.
+
+It is apart from the caller of `fit`, so that the job ends well even if the caller exits or is killed. It reads its
+orders from stdin and logs to stderr. On stdout it writes one line when it can take signals, then the result.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+import tarfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from tensortap.containers.layout import Layout
+from tensortap.containers.signals import Signals, caught_signals, describe_exit
+from tensortap.core.errors import TensortapError
+from tensortap.core.stores import FolderStore, open_store
+from tensortap.sdk.plan import JobPlan
+
+LOG = "log.txt"
+_REASON_BYTES = 16 << 10
+
+Execute = Callable[[JobPlan, Layout, Signals], int]
+
+
+@dataclass
+class Result:
+    status: str
+    reason: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+def layout_of(folder: Path) -> Layout:
+    return Layout(folder / "ml")
+
+
+def main(execute: Execute) -> None:
+    report = os.dup(1)
+    os.dup2(2, 1)
+    plan, folder = JobPlan(**json.load(sys.stdin)), Path.cwd()
+    with caught_signals() as signals:
+        with suppress(BrokenPipeError):
+            os.write(report, b"ready\n")
+        result = _run(execute, plan, folder, signals)
+        if _save(plan, folder, result):
+            _tidy(plan, folder, result)
+        with suppress(BrokenPipeError), open(report, "w") as pipe:
+            json.dump(asdict(result), pipe)
+
+
+def _run(execute: Execute, plan: JobPlan, folder: Path, signals: Signals) -> Result:
+    layout = layout_of(folder)
+    try:
+        code = execute(plan, layout, signals)
+    except (TensortapError, OSError) as error:
+        return Result("Failed", str(error))
+    if layout.verdict("stopped").exists():
+        return Result("Stopped", _read(layout.verdict("stopped")))
+    if code == 0:
+        return Result("Completed")
+    # With no failure file, the supervisor itself was killed, or the disk is full.
+    unexplained = f"The job {describe_exit(code)}. Its log ends with:\n{_read(folder / LOG, last=2000)}"
+    return Result("Failed", _read(layout.verdict("failed")) or unexplained)
+
+
+def _read(path: Path, last: int | None = None) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - last) if last else 0)
+            return file.read(_REASON_BYTES).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _save(plan: JobPlan, folder: Path, result: Result) -> bool:
+    """A job whose model cannot be saved has failed, whatever its script did."""
+    layout, store = layout_of(folder), open_store(plan.output)
+    try:
+        for name, source in (("model.tar.gz", layout.model), ("output.tar.gz", layout.output)):
+            members = sorted(path for path in source.iterdir() if path != layout.spool)
+            if isinstance(store, FolderStore):
+                with store.create(name) as file, open(file.fileno(), "wb", closefd=False) as buffered:
+                    _pack(buffered, members)
+            else:
+                with (folder / name).open("wb") as file:
+                    _pack(file, members)
+                store.put_file(name, str(folder / name))
+        store.put_file(LOG, str(folder / LOG))
+    except (TensortapError, OSError) as error:
+        problem = f"Its results could not be saved to {plan.output}: {error} They are kept in {folder}."
+        result.status, result.reason = "Failed", f"{result.reason}\n{problem}".strip()
+        return False
+    return True
+
+
+def _pack(file: BinaryIO, members: Iterable[Path]) -> None:
+    # Weights hardly compress, so the fastest level is the right one.
+    with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
+        for path in members:
+            archive.add(path, path.name)
+
+
+def _tidy(plan: JobPlan, folder: Path, result: Result) -> None:
+    spool = layout_of(folder).spool
+    if FolderStore(str(spool)).list(""):
+        result.warnings.append(f"Not all of the trial reached {plan.trial}. The rest is kept in {spool}.")
+    else:
+        shutil.rmtree(folder, ignore_errors=True)

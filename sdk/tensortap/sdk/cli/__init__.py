@@ -1,0 +1,33 @@
+"""The `tensortap` command. Each subcommand is a module, and imports what is slow only when it runs."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from tensortap.containers.messages import say
+from tensortap.core.errors import TensortapError
+from tensortap.sdk.cli import build, ls, run, show, train
+
+_app = typer.Typer(
+    help="A flight recorder for model training that needs no change to the script.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+# Our options end at the script's name. All that follows is the script's.
+_app.command(context_settings={"allow_interspersed_args": False})(run.run)
+_app.command()(ls.ls)
+_app.command()(show.show)
+_app.command()(build.build)
+_app.command(hidden=True)(train.train)
+
+
+def main() -> None:
+    try:
+        _app(prog_name="tensortap")
+    except (TensortapError, OSError) as error:
+        say(str(error))
+        sys.exit(2)

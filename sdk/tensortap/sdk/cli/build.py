@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensortap.core.errors import ConfigError
+from tensortap.sdk.cli.output import JsonOption, cell, console, print_json
+
+
+def build(
+    framework: Annotated[str, typer.Argument(help="The framework, such as pytorch.")],
+    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="Default: the official slim Python image.")] = None,
+    wheels: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Build with no network, from these wheels."),
+    ] = None,
+    tag: Annotated[str | None, typer.Option(help="Default: tensortap-FRAMEWORK:VERSION, which estimators use.")] = None,
+    build_arg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of the Dockerfile. Repeatable.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Build a Docker image that holds a framework and this tensortap. Prints its tag."""
+    from tensortap.containers.build import build_image
+    from tensortap.containers.frameworks import find_framework
+
+    chosen = find_framework(framework)
+    tag = tag or chosen.tag
+    if any("=" not in argument for argument in build_arg or ()):
+        raise ConfigError("Write each --build-arg as NAME=VALUE.")
+    arguments = dict(argument.split("=", 1) for argument in build_arg or ())
+
+    progress = console(stderr=True)
+    with progress.status("Sending the files to Docker") as status:
+
+        def show(line: str) -> None:
+            if line.startswith("Step "):
+                progress.print(cell(line), no_wrap=True, overflow="ellipsis")
+            status.update(Text(cell(line), no_wrap=True, overflow="ellipsis"))
+
+        image = build_image(chosen, show, tag=tag, base=base, wheels=wheels, build_arguments=arguments)
+    if as_json:
+        print_json({"tag": tag, "id": image, "framework": chosen.name, "framework_version": chosen.version})
+    else:
+        print(tag)

@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from tensortap.core.errors import TensortapError, TrialNotFound
+from tensortap.core.format import keys
+from tensortap.core.stores import open_store
+from tensortap.sdk.cli.facts import counts_text, notes, step_counts, tensor_facts
+from tensortap.sdk.cli.output import JsonOption, cell, console, print_json, print_table
+from tensortap.sdk.plan import DEFAULT_OUTPUT
+
+_DEPTH = 4
+
+
+def ls(
+    path: Annotated[str, typer.Argument(help="A trial, or a folder or s3:// path that holds some.")] = DEFAULT_OUTPUT,
+    as_json: JsonOption = False,
+) -> None:
+    """List a trial's tensors, or the trials below a path."""
+    location = open_store(path).location
+    with console(stderr=True).status("Reading"):
+        found = list(_find_trials(location, _DEPTH))
+    if not found:
+        raise TrialNotFound(f"There is no trial at or below {location}. Check the path, or make one: tensortap run.")
+    if found == [location]:
+        _list_tensors(location, as_json)
+    else:
+        _list_trials(found, as_json)
+
+
+def _find_trials(location: str, depth: int) -> Iterator[str]:
+    store = open_store(location)
+    folders = store.folders()
+    if keys.INDEX in folders and keys.parse_index(store.list(keys.INDEX)):
+        yield location
+    elif depth:
+        for name in folders:
+            if name and not name.startswith("."):
+                yield from _find_trials(f"{location}/{name}", depth - 1)
+
+
+def _list_tensors(location: str, as_json: bool) -> None:
+    from tensortap.trials import create_trial
+
+    with console(stderr=True).status("Reading"):
+        trial = create_trial(location)
+        tensors = [tensor_facts(trial, name) for name in trial.tensor_names()]
+    if as_json:
+        print_json({"path": location, "status": trial.status, "tensors": tensors})
+        return
+    rows = [
+        [
+            *(facts[key] for key in ("name", "kind", "dtype", "shape")),
+            counts_text(facts["saved_steps"]),
+            " and ".join(["values"] * facts["has_values"] + ["statistics"] * bool(facts["statistics"])) or "shape",
+        ]
+        for facts in tensors
+    ]
+    if rows:
+        print_table(["tensor", "kind", "dtype", "shape", "steps saved", "holds"], rows)
+    else:
+        console().print(cell(" ".join(notes(trial))))
+
+
+def _list_trials(locations: list[str], as_json: bool) -> None:
+    from tensortap.trials import create_trial
+
+    trials: list[dict[str, Any]] = []
+    with console(stderr=True).status("Reading"):
+        for location in locations:
+            try:
+                trial = create_trial(location)
+                facts = {"status": trial.status, "steps": step_counts(trial), "tensors": len(trial.tensor_names())}
+            except TensortapError as error:  # one damaged trial must not hide the others
+                facts = {"status": "unreadable", "steps": {}, "tensors": None, "error": str(error)}
+            trials.append({"path": location, **facts})
+    if as_json:
+        print_json({"trials": trials})
+        return
+    rows = [[one["path"], one["status"], counts_text(one["steps"]), one["tensors"]] for one in trials]
+    print_table(["trial", "status", "steps", "tensors"], rows)

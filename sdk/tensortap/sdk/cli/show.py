@@ -1,0 +1,121 @@
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from tensortap.core.errors import ConfigError
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
+from tensortap.core.statistics import HISTOGRAM
+from tensortap.sdk.cli.facts import counts_text, modes_of, notes, step_counts, tensor_facts
+from tensortap.sdk.cli.output import JsonOption, cell, console, print_json, print_table
+
+if TYPE_CHECKING:
+    from tensortap.trials import Trial
+
+_OF_VALUES = ("min", "max", "mean", "std", "l2", "nan_count", "inf_count")
+_ROWS = 40
+
+
+def show(
+    path: Annotated[str, typer.Argument(metavar="TRIAL", help="A folder or an s3:// path.")],
+    tensor: Annotated[str | None, typer.Argument(help="A name from `tensortap ls TRIAL`.")] = None,
+    mode: Annotated[str | None, typer.Option(help="train, eval, predict or global. Default: the first saved.")] = None,
+    worker: Annotated[str | None, typer.Option(help="Default: the first worker.")] = None,
+    statistic: Annotated[list[str] | None, typer.Option(help="Show only this statistic. Repeatable.")] = None,
+    every_step: Annotated[bool, typer.Option("--all", help=f"Show every saved step, not {_ROWS} of them.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Summarise a trial, or show one tensor's statistics by step."""
+    from tensortap.trials import create_trial
+
+    if mode and mode.upper() not in ModeKeys.__members__:
+        raise ConfigError(f"--mode is {mode!r}. Use train, eval, predict or global.")
+    if tensor is None and (mode or worker or statistic):
+        raise ConfigError("--mode, --worker and --statistic apply to one tensor. Name it after the trial.")
+    with console(stderr=True).status("Reading"):
+        trial = create_trial(path)
+        facts = _summary(trial) if tensor is None else _by_step(trial, tensor, mode, worker, statistic)
+    if as_json:
+        print_json(facts)
+    elif tensor is None:
+        _print_summary(facts, notes(trial))
+    else:
+        _print_by_step(facts, every_step)
+
+
+def _summary(trial: Trial) -> dict[str, Any]:
+    kinds = {name: trial.tensor(name).info.kind for name in trial.tensor_names()}
+    losses = []
+    for name in (name for name, kind in kinds.items() if kind is Kind.LOSS):
+        tensor = trial.tensor(name)
+        for mode in modes_of(tensor):
+            steps, values = tensor.series("mean", mode=mode)
+            bad = steps[~np.isfinite(values)].tolist()
+            if len(steps):
+                losses.append(
+                    {
+                        "name": name,
+                        "mode": mode.name.lower(),
+                        "first": float(values[0]),
+                        "last": float(values[-1]),
+                        "lowest": float(np.fmin.reduce(values)),
+                        "first_non_finite_step": bad[0] if bad else None,
+                    }
+                )
+    return {
+        "path": trial.path,
+        "status": trial.status,
+        "reason": trial.status_reason,
+        "workers": trial.workers(),
+        "steps": step_counts(trial),
+        "tensors": dict(Counter(kind.value for kind in kinds.values())),
+        "losses": losses,
+        "gaps": [dataclasses.asdict(gap) for gap in trial.gaps],
+        "metadata": trial.metadata,
+    }
+
+
+def _print_summary(facts: dict[str, Any], gaps: list[str]) -> None:
+    rows = [
+        ("trial", facts["path"]),
+        ("status", ": ".join(filter(None, (facts["status"], facts["reason"])))),
+        ("workers", ", ".join(facts["workers"])),
+        ("steps", counts_text(facts["steps"])),
+        ("tensors", counts_text(facts["tensors"])),
+        *(("gap", gap) for gap in gaps),
+    ]
+    print_table([], [row for row in rows if row[1]])
+    if facts["losses"]:
+        console().print()
+        headers = ["loss", "mode", "first", "last", "lowest", "not finite at step"]
+        print_table(headers, [list(loss.values()) for loss in facts["losses"]])
+
+
+def _by_step(trial: Trial, name: str, mode: str | None, worker: str | None, asked: list[str] | None) -> dict[str, Any]:
+    tensor, facts = trial.tensor(name), tensor_facts(trial, name)
+    chosen = ModeKeys[mode.upper()] if mode else modes_of(tensor)[0]
+    statistics = asked or [one for one in tensor.statistics if one != HISTOGRAM]
+    if not statistics and tensor.has_values:
+        statistics = ["value"] if tensor.is_scalar else list(_OF_VALUES)
+    columns = {}
+    for one in statistics:
+        steps, values = tensor.series(one, mode=chosen, worker=worker)
+        columns[one] = dict(zip(steps.tolist(), values.tolist(), strict=True))
+    all_steps = sorted(set().union(*columns.values())) if columns else tensor.steps(chosen)
+    series = {one: [column.get(step) for step in all_steps] for one, column in columns.items()}
+    return {**facts, "mode": chosen.name.lower(), "steps": all_steps, "series": series}
+
+
+def _print_by_step(facts: dict[str, Any], every_step: bool) -> None:
+    rows = list(zip(facts["steps"], *facts["series"].values(), strict=True))
+    heading = f"{facts['name']}: {facts['kind']}, {facts['dtype']}, {facts['shape']}, {len(rows)} {facts['mode']} steps"
+    if len(rows) > _ROWS and not every_step:
+        heading += f" ({_ROWS} are shown; --all shows the rest)"
+        rows = [rows[round(place)] for place in np.linspace(0, len(rows) - 1, _ROWS)]
+    console().print(cell(heading))
+    print_table(["step", *facts["series"]], rows, numbers=True)

@@ -1,0 +1,47 @@
+"""What to record, and where."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensortap.core.config import parse_config
+from tensortap.core.errors import ConfigError
+
+
+@dataclass
+class CollectionConfig:
+    """A built-in collection such as "gradients", or one of your own with an `include_regex` parameter."""
+
+    name: str
+    parameters: Mapping[str, Any] | None = None
+
+
+@dataclass
+class DebuggerHookConfig:
+    """Attributes:
+    s3_output_path: An s3:// path or a folder. The trial is at PATH/JOB/debug-output. Default: `output_path`.
+    container_local_output_path: Where the script writes inside a container.
+    """
+
+    s3_output_path: str | os.PathLike[str] | None = None
+    container_local_output_path: str | None = None
+    hook_parameters: Mapping[str, Any] | None = None
+    collection_configs: Sequence[CollectionConfig] | None = None
+
+
+def debug_document(config: DebuggerHookConfig) -> dict[str, Any]:
+    """The checked debughookconfig.json, less its paths."""
+    collections = config.collection_configs or []
+    if not isinstance(collections, list | tuple) or not all(isinstance(one, CollectionConfig) for one in collections):
+        raise ConfigError('collection_configs must be a list such as [CollectionConfig("gradients")].')
+    document = {
+        "HookParameters": config.hook_parameters,
+        "CollectionConfigurations": [
+            {"CollectionName": one.name, "CollectionParameters": one.parameters} for one in collections
+        ],
+    }
+    parse_config(document, "debugger_hook_config")
+    return document
