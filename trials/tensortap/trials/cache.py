@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from tensortap.core.stores import Store
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _WHOLE_UP_TO = 2 << 20
 _MOST_BYTES = 96 << 20
 _THREADS = 16

@@ -48,7 +48,7 @@ def fields_for(records: Records, groups: Sequence[str], store: Store) -> Fields:
         return [float(value.item())]
 
     names = fields_of(groups)
-    table = np.array(in_parallel(summarized, range(len(records.keys)), store)).reshape(-1, len(names))
+    table: Floats = np.array(in_parallel(summarized, range(len(records.keys)), store)).reshape(-1, len(names))
     return {**records.fields, **dict(zip(names, table.T, strict=True))}
 
 

@@ -36,7 +36,8 @@ def as_mode(mode: ModeKeys | str) -> ModeKeys:
 
 def pack(modes: Floats, steps: Floats) -> Ints:
     """A key: one integer for a mode and a step of it."""
-    return modes.astype(np.int64) << _STEP_BITS | steps.astype(np.int64)
+    keys: Ints = modes.astype(np.int64) << _STEP_BITS | steps.astype(np.int64)
+    return keys
 
 
 def key_of(mode: ModeKeys, step: int) -> int:

@@ -83,7 +83,7 @@ class Call:
         self.callee.fates[self.with_grad, self.training] = mode
 
     def release(self) -> None:
-        """A script that keeps its losses keeps their graphs, our hooks and so this object, but must not keep a batch."""
+        """A script that keeps its losses also keeps our hooks, and so this object. That must not keep a batch."""
         self.args, self.kwargs, self.labels, self.output_gradients = (), {}, [], {}
         self.draft = self.weights = self.circumstances = None
 

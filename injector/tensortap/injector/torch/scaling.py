@@ -14,13 +14,13 @@ class Scaling:
     def __init__(self, scaler: torch.amp.GradScaler, loss: Any, scaled: Any) -> None:
         self.scaler = scaler
         single = isinstance(loss, torch.Tensor)
-        self._loss = loss.detach() if single else None
+        self._loss: torch.Tensor | None = loss.detach() if single else None
         self._scaled = weakref.ref(scaled) if single else None
 
     def true_loss(self, root: torch.Tensor) -> torch.Tensor:
         if self._loss is not None and self._scaled is not None and self._scaled() is root and not root._version:
             return self._loss  # exact, even when the scaled value has overflowed
-        return torch.mul(root.detach(), self.inverse().to(root.device))
+        return root.detach() * self.inverse().to(root.device)
 
     def inverse(self) -> torch.Tensor:
         """Rounded as the scaler itself rounds it."""
