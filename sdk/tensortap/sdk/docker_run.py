@@ -17,10 +17,10 @@ from urllib.parse import urlsplit
 
 import docker
 from docker.errors import APIError
-from docker.types import DeviceRequest, Mount
+from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils.socket import frames_iter
 
-from tensortap.containers.engine import EngineError, connect, explanation
+from tensortap.containers.engine import EngineError, connect
 from tensortap.containers.signals import GRACE_VARIABLE, STOPPING, Signals, grace_seconds
 
 LABEL = "tensortap.job"
@@ -59,26 +59,22 @@ def run_container(spec: ContainerSpec, signals: Signals) -> int:
             attached = client.api.attach_socket(str(container.id), streams)
             connection = getattr(attached, "_sock", attached)
             connection.settimeout(None)
-            _start(container, spec)
+            container.start()
             copier = threading.Thread(target=_copy_output, args=(attached,), daemon=True)
             copier.start()
             if spec.stdin:
                 threading.Thread(target=_copy_input, args=(connection,), daemon=True).start()
             _attend(container, copier, signals)
-            return int(container.wait(timeout=60)["StatusCode"])
+            code = int(container.wait(timeout=60)["StatusCode"])
+            if code == 127 and f"exec {spec.program} failed".encode() in container.logs(tail=1):
+                raise EngineError(
+                    f"The image {spec.image} has no `{spec.program}` command. Install tensortap in it, or make one "
+                    f"from it with `tensortap build FRAMEWORK --base {spec.image}`."
+                )
+            return code
         finally:
             with suppress(APIError):
                 container.remove(force=True, v=True)
-
-
-def _start(container: Any, spec: ContainerSpec) -> None:
-    try:
-        container.start()
-    except APIError as error:
-        cause = explanation(error)
-        if spec.program and "executable file not found" in cause:
-            cause = f"it has no `{spec.program}` command. Make an image with `tensortap build --base {spec.image}`."
-        raise EngineError(f"A container of {spec.image} did not start: {cause}") from None
 
 
 def _attend(container: Any, copier: threading.Thread, signals: Signals) -> None:
@@ -138,6 +134,8 @@ def _settings(client: docker.DockerClient, spec: ContainerSpec) -> dict[str, Any
         "labels": {LABEL: spec.name},
         "stdin_open": spec.stdin,
         "init": True,
+        # The output is streamed to us, so the engine's copy need only hold the last lines.
+        "log_config": LogConfig(type="json-file", config={"max-size": "1m"}),
         "shm_size": "8g",  # a limit, not a reservation; Docker's 64 MB is too little for data loaders
         "device_requests": [DeviceRequest(count=-1, capabilities=[["gpu"]])] if spec.gpus else None,
         **network,

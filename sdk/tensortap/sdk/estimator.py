@@ -25,8 +25,16 @@ from tensortap.sdk.plan import (
     plan_source,
 )
 
-#: Arguments of SageMaker's estimators that ask for nothing when they have these values.
-_HARMLESS = {"disable_profiler": True, "input_mode": "File"}
+#: SageMaker's arguments that we lack, each with the value, besides None or an empty one, that asks for nothing.
+_HARMLESS: Mapping[str, object] = {
+    **dict.fromkeys(("checkpoint_local_path", "checkpoint_s3_uri", "code_location", "distribution", "max_wait")),
+    **dict.fromkeys(("enable_network_isolation", "experiment_config", "metric_definitions", "profiler_config")),
+    **dict.fromkeys(("rules", "sagemaker_session", "security_group_ids", "subnets", "tags", "use_spot_instances")),
+    "tensorboard_output_config": None,
+    "disable_profiler": True,
+    "input_mode": "File",
+    "volume_size": 30,
+}
 
 
 class Estimator:
@@ -166,8 +174,8 @@ def _refuse(arguments: Mapping[str, Any], taker: Any) -> None:
     signatures = [taker, Estimator] if isinstance(taker, type) else [taker]
     known = {name for one in signatures for name in inspect.signature(one).parameters} - {"unsupported", "kwargs"}
     for name, value in arguments.items():
-        hint = did_you_mean(name, known)
-        if _HARMLESS.get(name) != value and (value or hint):
+        if name not in _HARMLESS or (value and value != _HARMLESS[name]):
+            hint = "" if name in _HARMLESS else did_you_mean(name, known)
             raise ConfigError(
                 f"{taker.__name__}() does not support the argument {name!r}.{hint} "
                 f"Remove it, or use one of {', '.join(sorted(known))}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -69,7 +70,9 @@ def run_here(plan: RunPlan) -> int:
         outcome = Supervisor(recording, signals).run([command])
     if scratch and recording.delivered:
         shutil.rmtree(scratch, ignore_errors=True)
-    say(f"{outcome.reason} " * bool(outcome.reason) + f"See the trial with: tensortap show {plan.trial}")
+    if outcome.reason:
+        say(outcome.reason)
+    say(f"See the trial with: tensortap show {shlex.quote(plan.trial)}")
     return outcome.exit_code
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import signal
 import sys
 import tarfile
 from collections.abc import Callable, Iterable
@@ -64,9 +65,13 @@ def _run(execute: Execute, plan: JobPlan, folder: Path, signals: Signals) -> Res
         return Result("Stopped", _read(layout.verdict("stopped")))
     if code == 0:
         return Result("Completed")
-    # With no failure file, the supervisor itself was killed, or the disk is full.
-    unexplained = f"The job {describe_exit(code)}. Its log ends with:\n{_read(folder / LOG, last=2000)}"
-    return Result("Failed", _read(layout.verdict("failed")) or unexplained)
+    if failure := _read(layout.verdict("failed")):
+        return Result("Failed", failure)
+    # With no verdict, the supervisor was stopped as it started, or was killed, or could not write.
+    if code == 128 + signal.SIGTERM:
+        return Result("Stopped", "Stopped by SIGTERM.")
+    full = f" No space left on the disk of {folder}." if shutil.disk_usage(folder).free < 1 << 20 else ""
+    return Result("Failed", f"The job {describe_exit(code)}.{full}\n{_read(folder / LOG, last=2000)}".strip())
 
 
 def _read(path: Path, last: int | None = None) -> str:

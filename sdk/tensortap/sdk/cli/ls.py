@@ -55,7 +55,7 @@ def _list_tensors(location: str, as_json: bool) -> None:
         [
             *(facts[key] for key in ("name", "kind", "dtype", "shape")),
             counts_text(facts["saved_steps"]),
-            " and ".join(["values"] * facts["has_values"] + ["statistics"] * bool(facts["statistics"])) or "shape",
+            "values" if facts["has_values"] else "statistics" if facts["statistics"] else "shape",
         ]
         for facts in tensors
     ]

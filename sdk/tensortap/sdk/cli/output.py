@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -34,13 +33,31 @@ def cell(value: Any) -> str:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numbers: bool = False) -> None:
-    """A table with no `headers` is a list of names and values."""
-    table = Table(box=None, pad_edge=False, show_header=bool(headers))
-    for header in headers:
-        table.add_column(Text(cell(header)), overflow="fold", justify="right" if numbers else "left")
-    for row in rows:
-        table.add_row(*(Text(cell(value), overflow="fold") for value in row))
-    console().print(table)
+    """No cell is cut or folded, so names can be copied. With no `headers`, it is a list of names and values.
+
+    A table of `numbers` that is too wide is printed in parts, each with the first column.
+    """
+    screen = console()
+    lines = [[cell(value) for value in row] for row in ([headers, *rows] if headers else rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    parts = [[0]]
+    for column in range(1, len(widths)):
+        if numbers and parts[-1][1:] and sum(widths[one] + 2 for one in parts[-1]) + widths[column] > screen.width:
+            parts.append([0])
+        parts[-1].append(column)
+
+    def padded(line: list[str], column: int) -> str:
+        padding = " " * (widths[column] - cell_len(line[column]))
+        return padding + line[column] if numbers else line[column] + padding
+
+    for part in parts:
+        texts = ["  ".join(padded(line, column) for column in part).rstrip() for line in lines]
+        if part is not parts[0]:
+            screen.print()
+        if headers:
+            screen.print(texts.pop(0), style="bold", soft_wrap=True)
+        if texts:
+            print("\n".join(texts), flush=True)
 
 
 def print_json(document: Any) -> None:

@@ -10,7 +10,7 @@ from tensortap.sdk.run import plan_run, run_here, run_in_image
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARG]...", help="A script, or after -- any command.")],
+    command: Annotated[list[str], typer.Argument(help="A script and its arguments, or after -- any command.")],
     config: Annotated[
         Path | None,
         typer.Option(
