@@ -1,12 +1,15 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 
 import boto3
 import pytest
 
+from tests.support.images import built_image
 from tests.support.s3 import DUMMY_AWS, free_ports, s3_server
 
 
@@ -31,3 +34,20 @@ def s3_bucket(s3_endpoint: str, monkeypatch: pytest.MonkeyPatch) -> str:
     name = f"test-{uuid.uuid4().hex[:12]}"
     boto3.client("s3").create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def workspace(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    """An empty working directory. Temporary files go to its sibling `tmp`, where a test can look for leftovers."""
+    for name in ("work", "tmp"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return tmp_path / "work"
+
+
+@pytest.fixture(params=[None, pytest.param("pytorch", marks=pytest.mark.docker)], ids=["process", "docker"])
+def image_or_none(request: pytest.FixtureRequest) -> str | None:
+    """Runs a test twice: with no container, and with our PyTorch image."""
+    return request.param and built_image(request.param)

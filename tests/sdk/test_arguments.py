@@ -1,0 +1,96 @@
+"""An estimator refuses a bad argument before it starts anything."""
+
+from __future__ import annotations
+
+import gc
+import os
+import re
+
+import pytest
+
+from tensortap.containers.engine import EngineError
+from tensortap.core.errors import ConfigError
+from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, PyTorch
+from tests.support.cli import tensortap, write_script
+from tests.support.jobs import leftovers
+
+
+@pytest.fixture(autouse=True)
+def _script(workspace) -> None:
+    write_script("train.py", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"instance_type": "lcoal"}, "Did you mean 'local'?"),
+        ({"instance_type": "ml.g5.xlarge"}, "SageMaker itself"),
+        ({"instance_count": 2}, "one host"),
+        ({"hyperparameter": {"a": 1}}, "Did you mean 'hyperparameters'?"),
+        ({"use_spot_instances": True}, "does not support the argument 'use_spot_instances'"),
+        ({"arguments": "--flag"}, "Give a list"),
+        ({"hyperparameters": ["--flag"]}, "must be a dict"),
+        ({"max_run": 0}, "above 0"),
+        ({"entry_point": "absent.py"}, "absent.py does not exist"),
+        ({"source_dir": ".", "entry_point": "../elsewhere.py"}, "has no file"),
+        ({"source_dir": "train.py", "entry_point": "main.py"}, "Cannot unpack"),
+        ({"dependencies": ["absent"]}, "absent does not exist"),
+        ({"environment": {"A=B": "1"}}, "environment cannot hold"),
+        ({"output_path": "gs://bucket"}, "neither a folder nor an s3:// path"),
+        ({"instance_type": "local", "framework_version": "1.13"}, "no image for framework_version='1.13'"),
+        ({"instance_type": "local", "py_version": "py38"}, "'py311'"),
+        ({"debugger_hook_config": {"save_interval": 1}}, "DebuggerHookConfig"),
+        ({"debugger_hook_config": DebuggerHookConfig(hook_parameters={"save_intervl": 1})}, "'save_interval'?"),
+        ({"debugger_hook_config": DebuggerHookConfig(collection_configs=[CollectionConfig("weight")])}, "'weights'?"),
+        ({"debugger_hook_config": DebuggerHookConfig(collection_configs=["weights"])}, "CollectionConfig"),
+    ],
+)
+def test_a_bad_argument_is_named(workspace, options, message) -> None:
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        PyTorch(**{"entry_point": "train.py", **options}).fit()
+    assert os.listdir() == ["train.py"]
+    assert leftovers(workspace) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inputs": "absent"}, "absent does not exist"),
+        ({"inputs": {"../up": "."}}, "cannot name a channel"),
+        ({"inputs": ["."]}, "is not a path"),
+        ({"job_name": "../up"}, "letters, digits and hyphens"),
+        ({"experiment_config": {"a": 1}}, "does not support"),
+    ],
+)
+def test_a_bad_argument_of_fit_is_named(options, message) -> None:
+    with pytest.raises(ConfigError, match=message):
+        PyTorch("train.py").fit(**options)
+
+
+def test_sagemaker_arguments_that_ask_for_nothing_are_taken() -> None:
+    options = {"distribution": None, "use_spot_instances": False, "disable_profiler": True, "rules": []}
+    estimator = PyTorch("train.py", "2.13", "py311", role="arn", instance_type="local", **options)
+    assert estimator.latest_training_job is None
+    with pytest.raises(ConfigError, match="Call fit"):
+        estimator.latest_job_debugger_artifacts_path()
+
+
+def test_a_plain_estimator_needs_an_image_for_docker() -> None:
+    with pytest.raises(ConfigError, match="image_uri"):
+        Estimator(entry_point="train.py", instance_type="local")
+
+
+def test_another_version_in_this_environment_is_pointed_out(capfd) -> None:
+    PyTorch("train.py", framework_version="1.13").fit()
+    assert "framework_version is '1.13', but the job runs in this environment" in capfd.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # the docker package leaves a socket that failed open
+def test_with_no_engine_the_process_back_end_is_named(workspace, monkeypatch) -> None:
+    monkeypatch.setenv("DOCKER_HOST", "unix://absent.sock")
+    with pytest.raises(EngineError, match=r'No Docker engine.*instance_type="process"'):
+        PyTorch("train.py", instance_type="local").fit()
+    gc.collect()
+    assert "No Docker engine" in tensortap("run", "--image", "any", "train.py", code=2).stderr
+    assert "No Docker engine" in tensortap("build", "pytorch", code=2).stderr
+    assert os.listdir() == ["train.py"]

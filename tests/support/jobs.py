@@ -1,0 +1,42 @@
+"""Scripts that need no framework, and ways to look at what a job left."""
+
+from __future__ import annotations
+
+import io
+import tarfile
+from pathlib import Path
+
+from tensortap.core.stores import open_store
+
+#: Prints "ready", and on SIGTERM "handled". With a model folder, it saves a checkpoint first.
+PATIENT = """
+    import os, signal, sys, time
+
+    def handle(number, frame):
+        time.sleep(0.3)
+        if "SM_MODEL_DIR" in os.environ:
+            with open(os.environ["SM_MODEL_DIR"] + "/checkpoint", "a") as file:
+                file.write("saved")
+        print("handled", flush=True)
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, handle)
+    print("ready", flush=True)
+    time.sleep(200)
+"""
+
+
+def archive(model_data: str, name: str = "model.tar.gz") -> dict[str, bytes]:
+    """The files in a job's model.tar.gz, or in the archive of another name beside it."""
+    data = open_store(model_data.rpartition("/")[0]).read(name)
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
+
+
+def leftovers(workspace: Path) -> list[Path]:
+    return list(workspace.with_name("tmp").glob("tensortap-*"))
+
+
+def logged(workspace: Path, text: str) -> bool:
+    """Whether the job that is running has printed this."""
+    return any(text in log.read_text() for log in workspace.with_name("tmp").glob("tensortap-job-*/log.txt"))
