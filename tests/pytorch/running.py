@@ -1,11 +1,11 @@
 """Running scripts with and without tensortap, and holding a trial against the values that a script computed itself."""
 
-import itertools
 import json
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,12 +58,11 @@ class Run:
 
 class Runner:
     def __init__(self, folder, server=None):
-        self._folder, self._server, self._numbers = folder, server, itertools.count()
+        self._folder, self._server = folder, server
 
     def __call__(self, *argv, config=None, env=None, code=0):
         """With a `config`, the trial is written to `trial` in the run's own working folder."""
-        folder = self._folder / f"run{next(self._numbers)}"
-        folder.mkdir()
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
         env, argv = dict(env or {}), [str(word) for word in argv]
         if config is not None:
             text = config if isinstance(config, str) else json.dumps({"LocalPath": "trial", **config})
@@ -77,14 +76,14 @@ class Runner:
         else:
             with out.open("w") as stdout, err.open("w") as stderr:
                 options = {"cwd": folder, "env": {**environment(), **env}, "stdout": stdout, "stderr": stderr}
-                returned = subprocess.run([sys.executable, *argv], **options, timeout=550).returncode
+                returned = subprocess.run([sys.executable, *argv], **options, timeout=240).returncode
         run = Run(folder, returned, out.read_text(), err.read_text())
         assert returned == code, run.stderr[-4000:]
         return run
 
     def source(self, text, **options):
         """Runs a script given as text, in which the names of scripts/truth.py and `torch` are at hand."""
-        script = self._folder / f"script{next(self._numbers)}.py"
+        script = Path(tempfile.mkdtemp(dir=self._folder), "script.py")
         head = f"import sys; sys.path.insert(0, {str(SCRIPTS)!r})\nfrom truth import *\ntorch.manual_seed(0)\n"
         script.write_text(head + textwrap.dedent(text))
         return self(script, **options)
@@ -119,8 +118,8 @@ def assert_statistics(trial, truth, worker=None):
                     )
 
 
-def assert_same_steps(trial, truth):
-    for mode in ("TRAIN", "EVAL"):
+def assert_same_steps(trial, truth, in_modes=("TRAIN", "EVAL")):
+    for mode in in_modes:
         steps = {step for _, other, step in truth if other == mode}
         assert trial.step_count(modes[mode]) == len(steps), mode
 

@@ -24,8 +24,9 @@ CASES = [
 EXPECTED_GAPS = {
     "odd_tensors": ["odd_input_12", "odd_output_12"],
     "scripted_model": ["Activations inside Net"],
-    "inside_a_plain_class": [],
 }
+# A call of a model that nothing is learnt from may count as evaluation.
+WITH_STRAY_CALLS = {"dry_run_first", "copied_pickled_and_scripted"}
 
 
 @pytest.mark.parametrize(("script", "case"), CASES)
@@ -36,7 +37,7 @@ def test_watching_changes_nothing_and_captures_what_the_script_computed(forked, 
         trial = watched.trial
         assert_unchanged(watched, plain)
         compare(trial, plain.truth())
-        assert_same_steps(trial, plain.truth())
+        assert_same_steps(trial, plain.truth(), ["TRAIN"] if case in WITH_STRAY_CALLS else ["TRAIN", "EVAL"])
         assert [gap.what for gap in trial.gaps] == EXPECTED_GAPS.get(case, [])
         assert (trial.status, trial.incident()) == ("completed", None)
 

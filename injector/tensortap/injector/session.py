@@ -39,10 +39,10 @@ class Session:
         return self._recorder
 
     def finish(self, report_if_empty: bool) -> None:
-        self.undo.close()
         if report_if_empty and self._recorder is None and self._trial_is_empty():
             self.recorder()
         self._close(*self._endings.ending())
+        self.undo.close()
 
     def _trial_is_empty(self) -> bool:
         with suppress(StoreError):

@@ -1,6 +1,7 @@
 """Data-parallel training under torchrun. Each rank prints how many collectives it took part in."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -10,15 +11,19 @@ from torch.utils.data import DataLoader, TensorDataset
 from truth import LOSS, STEPS, Net, batch, main
 
 
+#: Gloo's threads can deadlock when its process group is torn down, so the scripts exit without doing that.
+KEPT = []
+
+
 def _join():
     dist.init_process_group("gloo")
     return dist.get_rank()
 
 
-def _leave(truth):
+def _leave(truth, model):
     truth.facts["collectives"] = dist.group.WORLD._get_sequence_number_for_group()
     dist.barrier()
-    dist.destroy_process_group()
+    KEPT.append(model)
 
 
 class Noise(nn.Linear):
@@ -35,7 +40,7 @@ def ddp(truth):
     torch.manual_seed(rank + 1)
     batches = iter(DataLoader(TensorDataset(*batch(8 * STEPS)), 8, num_workers=1, collate_fn=Noise(6, 6).collate))
     truth.train(model, data=batches.__next__, call=wrapped)
-    _leave(truth)
+    _leave(truth, wrapped)
 
 
 def ddp_with_a_nan(truth):
@@ -47,7 +52,7 @@ def ddp_with_a_nan(truth):
         return (x * torch.nan if (next(steps), rank) == (6, 1) else x), y
 
     truth.train(model, steps=range(9), data=data, call=wrapped)
-    _leave(truth)
+    _leave(truth, wrapped)
 
 
 def fsdp(truth):
@@ -71,9 +76,11 @@ def fsdp(truth):
             truth.put(f"gradient/Sequential_{name}", step, parameter.grad.full_tensor())
         optimizer.step()
     truth.models.append(model)
-    _leave(truth)
+    _leave(truth, model)
 
 
 if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     main(globals())
+    sys.stdout.flush()
+    os._exit(0)

@@ -3,6 +3,7 @@
 A request is a line of JSON; the answer is the exit code. The child runs the installed tensortap.pth as start-up would.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -22,6 +23,7 @@ def serve():
     sys.exit()
 
 
+gc.freeze()  # so that a child's collections, and its exit, do not copy every page
 request = serve()
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 for descriptor, path in ((1, request["stdout"]), (2, request["stderr"])):

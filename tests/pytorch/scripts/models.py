@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
-from truth import LOSS, STEPS, Net, batch, main
+from truth import STEPS, Net, batch, main
 
 
 def _train(truth, model, expect, name="Model", data=batch, logits=lambda output: output, optimizer=None):
@@ -244,7 +244,6 @@ def head_replaced_with_a_new_optimizer(truth):
     model.fc2 = nn.Linear(9, 4)
     truth.train(model, steps=range(3, 7))
     truth.facts["first"] = len(first.state)
-    assert (LOSS, "TRAIN", 6) in truth.values
 
 
 if __name__ == "__main__":

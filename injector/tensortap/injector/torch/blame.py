@@ -102,8 +102,17 @@ class Investigator:
                     return Verdict("loss", None, True, one.calls, facts=facts)
                 if found := trace.first_in_backward():
                     return Verdict("backward", found.layer, True, one.calls, facts=found.facts)
-        if bad_loss:
+        calls = passes[-1].calls
+        if (
+            bad_loss
+            and not flaws_unless_mask([x for call in calls for ref in call.outputs if (x := ref()) is not None])
+            & ~Flaw.MINUS_INF
+        ):
             return Verdict("loss")
+        if bad_loss or _is_one_loss_function(passes[-1]):
+            raise CannotReplay(
+                "The step came out finite when it was run again, so it depends on state outside the model."
+            )
         # Every model is clean, so the gradient reached these parameters from the loss directly, as a penalty's does.
         facts = {"in_backward": True, "parameters": [p.name for p in self._bad_gradients()[:_MOST_NAMES]]}
         return Verdict("loss", facts=facts)
@@ -136,6 +145,10 @@ class Investigator:
 
     def _by_order(self) -> list[Parameter]:
         return sorted(self._lanes.parameters(), key=lambda parameter: parameter.weight.info.order)
+
+
+def _is_one_loss_function(backward: Backward) -> bool:
+    return any(value.item() == backward.loss for call in backward.calls for _, value in call.terms)
 
 
 def _labels(calls: list[Call]) -> dict[str, torch.Tensor]:

@@ -60,6 +60,7 @@ class Call:
         self.labels: list[torch.Tensor] = []
         self.reached = False
         self.output_gradients: dict[int, torch.Tensor] = {}
+        self.outputs: list[weakref.ref[torch.Tensor]] = []
         self._graph: list[weakref.ref[_Arrival]] = []
 
     def follow(self, outputs: list[torch.Tensor], in_backward: Callable[[], bool]) -> None:
@@ -68,6 +69,7 @@ class Call:
             if (node := output.grad_fn) is not None:
                 arrival = _Arrival(self, index, output.output_nr, in_backward)
                 node.register_prehook(arrival)
+                self.outputs.append(weakref.ref(output))
                 self._graph.append(weakref.ref(arrival))
 
     def may_be_reached(self) -> bool:

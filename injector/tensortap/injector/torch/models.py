@@ -98,13 +98,14 @@ class Models:
         return next(self._places)
 
     def known(self, module: nn.Module) -> Layer | None:
-        layer = self._layers.get(id(module))
+        layer = self._layers.get(id(module)) or self._layers.get(id(module := discovery.unwrapped(module)))
         return layer if layer is not None and layer.module() is module else None
 
     def locate(self, module: nn.Module) -> Layer | None:
         """The layer that a module called by the script is. None if it has no parameters and is in no known model."""
-        if (layer := self.known(module) or self.known(module := discovery.unwrapped(module))) is not None:
+        if (layer := self.known(module)) is not None:
             return layer
+        module = discovery.unwrapped(module)
         if not (wanted := discovery.parameter_ids(module)):
             return None
         for model in self.live:

@@ -27,7 +27,7 @@ _MOST_SKIPS = 8
 
 
 class NonFiniteWatch(Listener):
-    """The loss, the gradients and the weights are checked together, once a step, after the last backward pass.
+    """The loss, the gradients and the weights are checked together after a backward pass: on a device, only the last.
 
     So an update that spoils the weights shows one step later, and is then traced back. While a shadow copy of the
     weights is being kept, updates are also checked at once.
@@ -54,8 +54,7 @@ class NonFiniteWatch(Listener):
             return
         self._unchecked.append(backward)
         self._passes = [*self._passes[-_MOST_PASSES:], backward] if backward.count > 1 else [backward]
-        loss = backward.loss
-        if backward.count >= self._expected or backward.in_closure or (type(loss) is float and not math.isfinite(loss)):
+        if type(backward.loss) is float or backward.count >= self._expected or backward.in_closure:
             self._check()
 
     def before_update(self, lane: Lane, step: int) -> None:

@@ -57,7 +57,7 @@ class TorchOps:
             x = (x * factor.to(x.device)).to(x.dtype)
         if x.is_cuda:
             self._streams.add(torch.cuda.current_stream(x.device))
-        fields = self._summarize(x, form.groups, unit_axis) if form.groups else ()
+        fields = self._summarize(x, form.groups, unit_axis if x.ndim > 1 else -1) if form.groups else ()
         return Reading(dtype_name(x.dtype), x.shape, fields, _copy(x) if form.full else None, shard)
 
     def numbers(self, tensor: torch.Tensor, *first: float) -> Sequence[float] | Deferred:

@@ -148,17 +148,13 @@ class Lanes:
         if rivals and not taking_over:
             return lane
         # Two optimizers that share parameters and take turns, as in InfoGAN, each need a lane.
-        replaced = [rival for rival in rivals if optimizer not in self._retired and self._covers(ids, rival)]
+        replaced = rivals if len(rivals) == 1 and optimizer not in self._retired else []
         self._retired.update(filter(None, (old.optimizer for old in replaced)))
         self.held = [old for old in self.held if old not in replaced]
         lane.name = numbered("optimizer", lambda name: all(other.name != name for other in self.held))
         self.held.append(lane)
         weakref.finalize(optimizer, self._release, lane).atexit = False
         return lane
-
-    @staticmethod
-    def _covers(ids: set[int], lane: Lane) -> bool:
-        return all(id(parameter.tensor) in ids for parameter in lane.parameters)
 
     @staticmethod
     def _outlived_its_model(lane: Lane) -> bool:

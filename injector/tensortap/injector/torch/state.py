@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tensortap.injector.torch.context import has_compiled
 from tensortap.injector.torch.plain import ORDINARY
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -115,7 +116,8 @@ def preserved(top: nn.Module) -> Iterator[None]:
         warnings.simplefilter("ignore")
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if has_compiled():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 

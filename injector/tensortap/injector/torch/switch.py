@@ -50,20 +50,26 @@ class Switch:
         on_loss: Callable[[nn.Module, Any, Any], None] | None = None,
     ) -> Any:
         """Runs a module, and shows the observer each known layer that runs in it."""
-        thread = threading.get_ident()
+        thread, current = threading.get_ident(), None
 
         def handle(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal current
             if threading.get_ident() != thread or context.is_tracing():
                 return self.run(module, *args, **kwargs)
             if on_loss is not None and is_loss_module(module):
                 output = self.unwatched(module, args, kwargs)
                 on_loss(module, (args, kwargs), output)
                 return output
-            if (layer := identify(module)) is None:
+            layer = identify(module)
+            if layer is None or layer is current:  # a wrapper, such as DDP, and what it wraps are one layer
                 return self.run(module, *args, **kwargs)
             with context.unobserved():
                 observer.enter(layer, args, kwargs)
-            output = self.run(module, *args, **kwargs)
+            parent, current = current, layer
+            try:
+                output = self.run(module, *args, **kwargs)
+            finally:
+                current = parent
             with context.unobserved():
                 observer.leave(layer, output)
             return output

@@ -147,7 +147,8 @@ class Training:
         self._end_phase(lane, step, skipped)
 
     def finish(self) -> None:
-        self.check_for_update_by_hand()
+        if self._tripwire is not None and (self._lanes.unheld.updates or self._tripwire.has_tripped()):
+            self._updated_by_hand()
         self._count_dry_runs()
         self._tell("finish")
         self.rounds.commit()
@@ -201,7 +202,9 @@ class Training:
     def _end_phase(self, lane: Lane, step: Step, skipped: bool) -> None:
         phase, self.phase = self.phase, Phase()
         if self._gradients:
-            phase.drafts += filter(None, (self._gradients.pop(owner, None) for owner in (lane, self._lanes.unheld)))
+            # Those of a lane that is gone were read before this optimizer took over from it.
+            owners = [owner for owner in self._gradients if owner is lane or owner not in self._lanes.held]
+            phase.drafts += map(self._gradients.pop, owners)
         phase.hand_to(step, self.forward.names, self._ops)
         if (
             phase.backwards

@@ -1,0 +1,33 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensortap.injector.recording.sampler import Sampler
+
+
+def simulate(steps, step_seconds, sample_seconds, budget=0.02):
+    now = [0.0]
+    sampler, picked = Sampler(budget, clock=lambda: now[0]), []
+    for step in range(steps):
+        now[0] += step_seconds
+        if sampler.picks(step):
+            picked.append(step)
+            now[0] += sample_seconds(step)
+            sampler.charge(step, sample_seconds(step))
+    return np.array(picked)
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(step_seconds=st.floats(0.001, 2), cost=st.floats(0.001, 3), budget=st.sampled_from([0.005, 0.02, 0.1]))
+def test_it_starts_dense_and_then_spends_most_of_its_budget_and_no_more(step_seconds, cost, budget):
+    picked = simulate(1 << 16, step_seconds, lambda _: cost * step_seconds, budget)
+    late = picked[picked >= 1 << 15]
+    assert picked[:5].tolist() == [0, 1, 2, 3, 4]
+    assert min(budget / 2.5, cost) <= len(late) * cost / (1 << 15) <= budget * 1.01
+    assert {1 << power for power in range(16)} <= set(picked)
+    assert all(gap & (gap - 1) == 0 for gap in np.diff(late))
+
+
+def test_one_slow_sample_does_not_thin_the_schedule():
+    steady = simulate(4000, 0.1, lambda _: 0.01)
+    assert len(simulate(4000, 0.1, lambda step: 5.0 if step == 1024 else 0.01)) >= 0.98 * len(steady)
