@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 
@@ -85,12 +84,10 @@ def test_another_version_in_this_environment_is_pointed_out(capfd) -> None:
     assert "framework_version is '1.13', but the job runs in this environment" in capfd.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")  # the docker package leaves a socket that failed open
 def test_with_no_engine_the_process_back_end_is_named(workspace, monkeypatch) -> None:
-    monkeypatch.setenv("DOCKER_HOST", "unix://absent.sock")
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{workspace}/absent.sock")
     with pytest.raises(EngineError, match=r'No Docker engine.*instance_type="process"'):
         PyTorch("train.py", instance_type="local").fit()
-    gc.collect()
     assert "No Docker engine" in tensortap("run", "--image", "any", "train.py", code=2).stderr
     assert "No Docker engine" in tensortap("build", "pytorch", code=2).stderr
     assert os.listdir() == ["train.py"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -41,8 +42,22 @@ def connect() -> Iterator[docker.DockerClient]:
 def _client() -> docker.DockerClient:
     context = None if os.environ.get("DOCKER_HOST") else docker.ContextAPI.get_current_context()
     if context and context.Name != "default":
+        _knock(context.Host or "")
         return docker.DockerClient(context.Host, timeout=_REQUEST_SECONDS, tls=context.TLSConfig or False)
+    _knock(os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock")
     return docker.from_env(timeout=_REQUEST_SECONDS)
+
+
+def _knock(host: str) -> None:
+    """When a local socket refuses, the docker package buries the cause and leaves its own socket open."""
+    if host.startswith("unix://"):
+        path = "/" + host.removeprefix("unix://").lstrip("/")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(_REQUEST_SECONDS)
+            try:
+                probe.connect(path)
+            except OSError as error:
+                raise OSError(f"{path}: {error.strerror or error}") from None
 
 
 def explanation(error: Exception) -> str:
