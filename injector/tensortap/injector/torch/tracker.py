@@ -5,9 +5,9 @@ The script's own code always runs outside the failure boundary, and exactly once
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable
+from threading import current_thread, get_ident
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tensortap.injector.recording.recorder import Recorder
-from tensortap.injector.torch import context
+from tensortap.injector.torch import context, probes
 from tensortap.injector.torch.activations import Activations
 from tensortap.injector.torch.calls import Call
 from tensortap.injector.torch.last_step import LastStep
@@ -29,14 +29,17 @@ from tensortap.injector.torch.shadow import Shadow
 from tensortap.injector.torch.switch import Switch
 from tensortap.injector.torch.training import Training
 
-_FORWARD, _TRAINING = "calls of models", "training steps"
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Guard = Callable[..., Any]
+_FORWARD, _LOSSES, _TRAINING = "calls of models", "loss modules", "training steps"
 
 
 class Tracker:
     """It follows one thread at a time: the one that trains."""
 
     def __init__(self, recorder: Recorder, switch: Switch, optimizers: list[weakref.ref[Optimizer]]) -> None:
-        self._recorder, self._switch, self._guard = recorder, switch, recorder.guard
+        self._recorder, self._switch = recorder, switch
         recorder.locate = context.rank_and_size
         ops = TorchOps()
         self._lanes = Lanes(recorder, optimizers)
@@ -46,100 +49,116 @@ class Tracker:
         training.listen(NonFiniteWatch(recorder, training, self._lanes, switch, shadow, ops))
         training.listen(shadow)
         training.listen(LastStep(recorder, training.reader, shadow, ops))
-        self._thread, self._thread_id = threading.current_thread(), threading.get_ident()
-        self._trained = self._in_step = False
-        self._updates = 0
+        for listener in probes.listeners(recorder, self._lanes):
+            training.listen(listener)
+        self._thread, self._thread_id = current_thread(), get_ident()
+        self._trained = self._in_step = self._stepped = False
         recorder.before_close.append(self._finish)
 
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """An outermost call of a module."""
-        run = self._switch.run
-        if not self._follows(False):
-            return run(module, *args, **kwargs)
-        call = self._guard(_FORWARD, self._begin, module, args, kwargs)
+        switch, forward = self._switch, self._forward
+        if (guard := self._enter(False)) is None:
+            return switch.run(module, *args, **kwargs)
+        call = guard(_FORWARD, self._begin, module, args, kwargs)
         if call is None:
-            return run(module, *args, **kwargs)
+            return switch.run(module, *args, **kwargs)
         if isinstance(call, str):
-            output = self._switch.unwatched(module, args, kwargs)
-            self._guard("loss modules", self._hidden, self._forward.loss, call, (args, kwargs), output)
+            output = switch.unwatched(module, args, kwargs)
+            guard(_LOSSES, forward.loss, call, (args, kwargs) if kwargs else args, output)
             return output
-        if (observer := self._forward.observer(call)) is None:
-            output = self._switch.unwatched(module, args, kwargs)
+        if call.is_routine or (observer := forward.observer(call)) is None:
+            output = switch.unwatched(module, args, kwargs)
         else:
-            output = self._switch.watched(
-                module, args, kwargs, _Guarded(observer, self._recorder), self._lanes.models.known, self._inner_loss
-            )
-            self._guard("activations", self._complete, call, observer, module, args, kwargs)
-        self._guard(_FORWARD, self._hidden, self._forward.end, call, module, output)
+            guarded = _Guarded(observer, self._recorder)
+            output = switch.watched(module, args, kwargs, guarded, self._lanes.models.known, self._inner_loss)
+            self._recorder.guard("activations", self._complete, call, observer, module, args, kwargs)
+        guard(_FORWARD, forward.end, call, module, output)
         return output
 
-    def backward(self, tensors: Any, run: Callable[[], None]) -> None:
-        forward = self._forward
-        if forward.in_backward or not self._follows(True) or self._training.is_repeating():
-            return run()
-        root = tensors[0] if isinstance(tensors, tuple | list) and len(tensors) == 1 else tensors
-        root = root if isinstance(root, torch.Tensor) else None
-        self._guard(_TRAINING, self._hidden, self._training.before_backward, root)
+    def backward(self, run: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
+        switch, forward, training = self._switch, self._forward, self._training
+        if forward.in_backward or (guard := self._enter(True)) is None or (self._in_step and training.is_repeating()):
+            return run(*args, **kwargs)
+        root = args[0] if args else kwargs.get("tensors")
+        if not isinstance(root, torch.Tensor):
+            root = root[0] if isinstance(root, tuple | list) and len(root) == 1 else None
+            root = root if isinstance(root, torch.Tensor) else None
+        guard(_TRAINING, training.before_backward, root)
         # Checkpointing runs layers again in here; those are no new calls.
-        handler, self._switch.handler, forward.in_backward = self._switch.handler, None, True
+        handler, switch.handler, forward.in_backward = switch.handler, None, True
         try:
-            run()
+            run(*args, **kwargs)
         finally:
-            self._switch.handler, forward.in_backward = handler, False
-        self._guard(_TRAINING, self._hidden, self._training.after_backward, root)
-        return None
+            switch.handler, forward.in_backward = handler, False
+        return guard(_TRAINING, training.after_backward, root)
 
-    def step(self, optimizer: Optimizer, has_closure: bool, run: Callable[[], Any]) -> Any:
-        if self._in_step or not self._follows(True):  # a subclass or a wrapper calls another `step` inside its own
-            return run()
-        self._guard(_TRAINING, self._hidden, self._training.before_update, optimizer, has_closure)
-        self._in_step, self._updates = True, self._updates + 1
+    def step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        # A subclass or a wrapper calls another `step` inside its own.
+        if self._in_step or not args or (guard := self._enter(True)) is None:
+            return run(*args, **kwargs)
+        has_closure = bool(len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
+        guard(_TRAINING, self._training.before_update, args[0], has_closure)
+        self._in_step, self._stepped = True, True
         try:
-            return run()
+            return run(*args, **kwargs)
         finally:
             self._in_step = False
-            self._guard(_TRAINING, self._hidden, self._training.after_update, False)
+            guard(_TRAINING, self._training.after_update, False)
 
-    def scaler_step(self, optimizer: Optimizer, run: Callable[[], Any]) -> Any:
+    def scaler_step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """An update that a GradScaler skips is a step too, though the optimizer never hears of it."""
-        updates = self._updates
-        result = run()
-        if self._updates == updates and not self._in_step and self._follows(True):
-            self._guard(_TRAINING, self._hidden, self._training.before_update, optimizer, False)
-            self._guard(_TRAINING, self._hidden, self._training.after_update, True)
+        self._stepped = False
+        result = run(*args, **kwargs)
+        if not (self._stepped or self._in_step) and args[0].is_enabled() and (guard := self._enter(True)):
+            guard(_TRAINING, self._training.before_update, args[1] if len(args) > 1 else kwargs["optimizer"], False)
+            guard(_TRAINING, self._training.after_update, True)
         return result
 
-    def scaled(self, scaler: torch.amp.GradScaler, loss: Any, scaled: Any) -> None:
-        if self._follows(True):
-            self._training.scaling = self._guard("the loss scale", Scaling, scaler, loss, scaled)
+    def scale(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        scaled = run(*args, **kwargs)
+        if args[0].is_enabled() and (guard := self._enter(True)):
+            loss = args[1] if len(args) > 1 else kwargs["outputs"]
+            self._training.scaling = guard("the loss scale", Scaling, args[0], loss, scaled)
+        return scaled
 
-    def _follows(self, trains: bool) -> bool:
-        if threading.get_ident() != self._thread_id:
+    def _enter(self, trains: bool) -> Guard | None:
+        """The failure boundary to do our work in, or None if this call is not ours to follow."""
+        if get_ident() != self._thread_id:
             busy = self._in_step or self._switch.handler is None or self._forward.in_backward
             if busy or (self._trained and not trains and self._thread.is_alive()):
-                return False
-            self._thread, self._thread_id = threading.current_thread(), threading.get_ident()
+                return None
+            self._thread, self._thread_id = current_thread(), get_ident()
         self._trained |= trains
-        self._forward.watch.stop()
-        return not context.is_tracing()
+        if self._forward.watch.events_left:
+            self._forward.watch.stop()
+        if context.is_ordinary():
+            return self._recorder.guard
+        return None if context.is_tracing() else self._guard_unobserved
 
-    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | str | None:
+    def _guard_unobserved(self, part: str, work: Callable[..., Any], *args: Any) -> Any:
+        with context.unobserved():
+            return self._recorder.guard(part, work, *args)
+
+    def _begin(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Call | str | None:
         """A call of a model, the name of a loss, or None for a module that is neither."""
+        training = self._training
+        if self._in_step and training.is_repeating():
+            return None
+        if training.tripwire is None and (call := self._forward.begin_routine(module, args, kwargs, training.due)):
+            return call
         if is_loss_module(module):
             return type(module).__name__
-        if self._training.is_repeating() or (layer := self._lanes.models.locate(module)) is None:
+        if (layer := self._lanes.models.locate(module)) is None:
             return None
-        with context.unobserved():
-            self._lanes.keep_current()
-            self._training.check_for_update_by_hand()
-            return self._forward.begin(layer, module, args, kwargs)
+        self._lanes.keep_current()
+        training.check_for_update_by_hand()
+        return self._forward.begin(layer, module, args, kwargs, training.due)
 
     def _inner_loss(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        self._guard("loss modules", self._hidden, self._forward.loss, type(module).__name__, arguments, output)
+        self._guard_unobserved(_LOSSES, self._forward.loss, type(module).__name__, arguments, output)
 
-    def _complete(
-        self, call: Call, seen: Activations, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
+    def _complete(self, call: Call, seen: Activations, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """Gets the activations that a watched call did not show, or says why they are absent."""
         inner = call.layer.module()
         if seen.draft is None or inner is None or not (call.callee.compiled or seen.saw_no_layer_of(inner)):
@@ -159,15 +178,10 @@ class Tracker:
             except CannotReplay as error:
                 self._recorder.gap(what, str(error))
 
-    @staticmethod
-    def _hidden(work: Callable[..., None], *args: Any) -> None:
-        with context.unobserved():
-            work(*args)
-
     def _finish(self) -> None:
         self._forward.watch.stop()
         self._switch.handler = None
-        self._guard(_TRAINING, self._hidden, self._training.finish)
+        self._guard_unobserved(_TRAINING, self._training.finish)
 
 
 class _Guarded:

@@ -1,0 +1,12 @@
+"""Looks at what statistics cannot show, such as a missing `zero_grad`, and notes it in the trial for rules to judge."""
+
+from __future__ import annotations
+
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch.listener import Listener
+from tensortap.injector.torch.optimizers import Lanes
+from tensortap.injector.torch.probes.dispatch import Probes
+
+
+def listeners(recorder: Recorder, lanes: Lanes) -> list[Listener]:
+    return [Probes(recorder, lanes)]

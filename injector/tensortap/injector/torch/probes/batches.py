@@ -1,0 +1,91 @@
+"""Whether the batch changes from step to step, and which steps have a short one."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch.listener import Backward
+from tensortap.injector.torch.plain import ORDINARY
+from tensortap.injector.torch.probes.looks import digest
+from tensortap.injector.torch.probes.more_data import Search
+from tensortap.injector.torch.trees import tensors_in
+
+_LEAST_INTERVAL = 8
+_MOST_CALLS = 4
+#: After this many steps on one batch, the script's variables are searched for more data.
+_REPEATS = 8
+_SHORT_SHARE = 0.5
+
+
+class Batches:
+    """Compares the batch every few steps. A match is confirmed on the next step, since an epoch may be that long."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        #: The digests of the inputs of the step under way, if it is one to compare.
+        self.taken: list[int] = []
+        self._labels: list[int] = []
+        self._batch: weakref.ref[torch.Tensor] | None = None
+        self._last: tuple[list[int], list[int]] = [], []
+        self._due, self._compared_at, self._since = 0, -1, 0
+        self._adjacent = self._noted = False
+        self._search: Search | None = None
+        self._usual_rows, self._short_batches = 0, 0
+
+    def after_backward(self, backward: Backward) -> None:
+        if not backward.calls:
+            return
+        if self._short_batches < 2 and (args := backward.calls[0].args) and type(args[0]) is torch.Tensor:
+            self._count_rows(args[0], backward.step)
+        if backward.step >= self._due:
+            self._recorder.guard("the check for a repeated batch", self._take, backward)
+
+    def after_update(self, step: int) -> None:
+        (inputs, labels), taken = self._last, (self.taken, self._labels)
+        batch = self._batch() if self._batch else None
+        self._last, self.taken, self._labels = (taken[0], taken[1] or labels), [], []
+        same = inputs == taken[0] and (labels == taken[1] or not labels or not taken[1])
+        follows, self._compared_at = step == self._compared_at + 1, step
+        doubling = 1 << max(step.bit_length() - 1, 0)
+        interval = max(_LEAST_INTERVAL, doubling // 32) if batch is not None and batch.is_cpu else doubling
+        self._due = (step // interval + 1) * interval
+        if not same:
+            if self._noted:
+                self._recorder.note("repeated_batch", f"until {step}", step=self._since, until=step)
+            self._since, self._adjacent, self._noted, self._search = step, False, False, None
+            return
+        self._adjacent |= follows
+        if not self._adjacent:
+            self._due = step + 1
+        elif not self._noted and batch is not None and step - self._since >= _REPEATS:
+            if self._search is None:
+                self._search, self._due = Search(batch), step + 1
+            else:
+                self._noted = True
+                facts = self._search.conclude(batch)
+                self._recorder.note("repeated_batch", f"since {self._since}", step=self._since, **facts)
+
+    def _take(self, backward: Backward) -> None:
+        calls = backward.calls[:_MOST_CALLS]
+        data = [t for call in calls for t in tensors_in((call.args, call.kwargs)) if t.grad_fn is None and _is_plain(t)]
+        if data and not self.taken:
+            self._batch = None if isinstance(data[0], torch.nn.Parameter) else weakref.ref(data[0])
+        self.taken += map(digest, data)
+        self._labels += [digest(label) for call in calls for label in call.labels if _is_plain(label)]
+        if not self.taken:
+            self._due = 2 * backward.step + 1
+
+    def _count_rows(self, batch: torch.Tensor, step: int) -> None:
+        """The last batch of an epoch has a noisier loss. Two of them give the length of an epoch."""
+        rows = len(batch) if batch.ndim else 0
+        if rows > self._usual_rows:
+            self._usual_rows = rows
+        elif rows <= self._usual_rows * _SHORT_SHARE and self._usual_rows:
+            self._short_batches += self._recorder.note("short_batch", str(step), step=step, rows=rows)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in ORDINARY and not (tensor.is_nested or tensor.is_meta)

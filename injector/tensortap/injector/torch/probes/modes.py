@@ -1,0 +1,105 @@
+"""A model that is trained while it is in eval mode, where that changes what it computes."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch import nn
+
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch import discovery
+from tensortap.injector.torch.listener import Backward
+from tensortap.injector.torch.models import Layer
+from tensortap.injector.torch.optimizers import Lane
+from tensortap.injector.torch.probes.looks import MOST_NAMES, may_wait, next_look
+
+_DROPOUT, _BATCH_NORM = "dropout", "batch_norm"
+
+
+class EvalMode:
+    """Goes by the module that the script calls, so a frozen batch norm inside a training model is left alone."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        #: The layers that the passes since the last update went through only in eval mode.
+        self.suspects: list[Layer] = []
+        self._training: list[Layer] = []
+        self._distributed = recorder.locate()[1] > 1
+        self._counts: Counter[str] = Counter()
+        self._since: dict[str, int] = {}
+        self._harmless_until: dict[tuple[str, str], int] = {}
+
+    def after_backward(self, backward: Backward) -> None:
+        if backward.count == 1:
+            self.suspects, self._training = [], []
+        for call in backward.calls:
+            # DDP's wrapper has a flag of its own, which `model.module.eval()` does not change.
+            in_training = call.training and not (self._distributed and _is_in_eval_mode(call.layer))
+            if call.layer not in (layers := self._training if in_training else self.suspects):
+                layers.append(call.layer)
+
+    def after_update(self, lane: Lane, step: int) -> None:
+        for layer in self.suspects:
+            if layer in self._training or step < self._harmless_until.get((layer.stem, lane.name), 0):
+                continue
+            count = self._counts[layer.stem] + 1
+            if may_wait(count) and not self._note(layer, lane, step, count):
+                continue
+            self._counts[layer.stem] = count
+
+    def _note(self, layer: Layer, lane: Lane, step: int, count: int) -> bool:
+        top, held = layer.module(), {id(p.tensor) for p in lane.parameters if p.tensor.requires_grad}
+        affected = _affected(top, held) if top is not None else {}
+        if not affected:
+            if _is_in_eval_mode(layer):
+                self._harmless_until[layer.stem, lane.name] = next_look(step)
+            return False
+        stem = f"{layer.path}." if layer.path else layer.model.prefix
+        kinds = Counter(affected.values())
+        self._recorder.note(
+            "eval_mode",
+            f"{layer.stem} {count}",
+            step=self._since.setdefault(layer.stem, step),
+            model=layer.stem,
+            updates=count,
+            layers=[stem + path if path else layer.stem for path in affected][:MOST_NAMES],
+            dropout=kinds[_DROPOUT],
+            batch_norm=kinds[_BATCH_NORM],
+            beside_training_models=bool(self._training),
+        )
+        return True
+
+
+def _is_in_eval_mode(layer: Layer) -> bool:
+    module = layer.module()
+    return module is not None and not module.training
+
+
+def _affected(top: nn.Module, trained: set[int]) -> dict[str, str]:
+    """The layers that eval mode changes, except in parts that are frozen, where that is the point of it."""
+    modules, affected = dict(discovery.walk(top)), {}
+    for path, module in modules.items():
+        if not module.training and (kind := _kind(module)):
+            owner, above = module, path
+            while above and not discovery.parameter_ids(owner):
+                above = above.rpartition(".")[0]
+                owner = modules[above]
+            if discovery.parameter_ids(owner) & trained:
+                affected[path] = kind
+    return affected
+
+
+def _kind(module: nn.Module) -> str:
+    if isinstance(module, nn.modules.batchnorm._NormBase):
+        return _BATCH_NORM if module.track_running_stats else ""
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return _DROPOUT if module.p > 0 else ""
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+        return _DROPOUT if module.dropout > 0 and getattr(module, "num_layers", 2) > 1 else ""
+    # Such as F.dropout(x, self.p, self.training), unless the module's own rate is zero.
+    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    if "training" in names and any(name.startswith("dropout") for name in names):
+        rates = [v for k, v in vars(module).items() if (k == "p" or "drop" in k) and isinstance(v, int | float)]
+        is_own = not type(module).__module__.startswith("torch.") and "dropout" not in module._modules
+        return _DROPOUT if is_own and (any(rates) or not rates) else ""
+    return ""

@@ -1,0 +1,172 @@
+"""Parameters that get gradients, that no optimizer holds, and that nothing else changes either."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch import discovery
+from tensortap.injector.torch.graph import leaves_of
+from tensortap.injector.torch.models import Model
+from tensortap.injector.torch.optimizers import Lanes, held_by
+from tensortap.injector.torch.plain import is_distributed
+from tensortap.injector.torch.probes.looks import MOST_NAMES, digest, may_wait
+
+#: A parameter's model, its name, the module that has it, and itself.
+Found = tuple[str, str, nn.Module | None, torch.Tensor]
+
+
+@dataclass
+class _Suspect:
+    model: str
+    since: int
+    weights: int
+    elements: int
+    in_eval_mode: bool
+    seen_at: int
+    confirmed: bool = False
+
+
+class UnheldParameters:
+    """Modules are walked afresh, since a head that was replaced a moment ago is not among the known parameters yet."""
+
+    def __init__(self, recorder: Recorder, lanes: Lanes) -> None:
+        self._recorder, self._lanes = recorder, lanes
+        self.has_seen_gradients = False
+        self.changed_at = -2
+        self._suspects: dict[str, _Suspect] = {}
+        self._moved: set[str] = set()
+        self._once_held: set[str] = set()
+        self._noted: dict[str, list[str]] = {}
+        self._looked_at = -1
+
+    def is_unsure(self) -> bool:
+        """Whether a look at the next step would settle something."""
+        return any(not suspect.confirmed for suspect in self._suspects.values())
+
+    def after_backward(self, step: int, root: torch.Tensor | None) -> None:
+        held = {id(t): t for lane in self._lanes.held if (optimizer := lane.optimizer) for t in held_by(optimizer)}
+        if not held:
+            self.has_seen_gradients = True
+            return
+        self._looked_at = step
+        for model, name, module, tensor in self._with_gradients(held, [] if root is None else leaves_of(root)):
+            self.has_seen_gradients = True
+            suspect = self._suspects.get(name)
+            if suspect is None:
+                since = step - (self.changed_at == step - 1)
+                in_eval_mode = module is not None and not module.training
+                self._suspects[name] = _Suspect(model, since, digest(tensor), tensor.numel(), in_eval_mode, step)
+            elif suspect.seen_at < step:
+                suspect.seen_at = step
+                if (tensor.is_cpu or may_wait(step) or not suspect.confirmed) and digest(tensor) != suspect.weights:
+                    self._moved.add(name)  # by hand, as a moving average, or from a master copy
+                    del self._suspects[name]
+                suspect.confirmed = True
+
+    def after_update(self, step: int) -> None:
+        if self._looked_at != step:
+            return
+        live = {"", *(model.name for model in self._lanes.models.live)}
+        # With two optimizers, the pass that reaches a suspect may be still to come in this step.
+        stale = [n for n, s in self._suspects.items() if s.seen_at < step and (not s.confirmed or s.model not in live)]
+        for name in (
+            *stale,
+            *(p.name for lane in self._lanes.held for p in lane.parameters if p.tensor.grad is not None),
+        ):
+            if name in self._suspects and self._suspects[name].seen_at < step:
+                del self._suspects[name]
+        by_model: dict[str, list[str]] = {model: [] for model in self._noted if model in live}
+        for name, suspect in self._suspects.items():
+            if suspect.confirmed:
+                by_model.setdefault(suspect.model, []).append(name)
+        for model, names in by_model.items():
+            if names != self._noted.get(model, []):
+                self._noted[model] = names
+                self._note(model, names, step)
+
+    def _with_gradients(self, held: dict[int, torch.Tensor], leaves: list[torch.Tensor]) -> Iterator[Found]:
+        known = [found for model in self._lanes.models.live for found in _parameters(model)]
+        registered, reached = {id(tensor) for *_, tensor in known}, set(map(id, leaves))
+        self._once_held.update(name for _, name, _, tensor in known if id(tensor) in held)
+        # FSDP computes with whole copies of the shards that the optimizer holds.
+        shards = {p.name for lane in self._lanes.held for p in lane.parameters if is_distributed(p.tensor)}
+        others = [t for t in leaves if isinstance(t, nn.Parameter) and id(t) not in registered and id(t) not in held]
+        if others and not shards:
+            known += self._unregistered(others)
+        masters = {t.shape for key, t in held.items() if key not in registered and t.grad is not None}
+        for model, name, module, tensor in known:
+            if id(tensor) in held or not tensor.requires_grad or tensor.grad is None or tensor.shape in masters:
+                continue
+            # What an earlier optimizer trained may have a gradient left over from then.
+            if (
+                name not in self._moved
+                and name not in shards
+                and (id(tensor) in reached or name not in self._once_held)
+            ):
+                yield model, name, module, tensor
+
+    def _unregistered(self, tensors: Sequence[torch.Tensor]) -> list[Found]:
+        rest = {id(tensor): tensor for tensor in tensors}
+        listed = (found for model in self._lanes.models.live for found in _in_containers(model))
+        named = [found for found in listed if rest.pop(id(found[3]), None) is not None]
+        return [*named, *(("", f"a parameter of shape {tuple(t.shape)}", None, t) for t in rest.values())]
+
+    def _note(self, name: str, names: list[str], step: int) -> None:
+        suspects = [self._suspects[name] for name in names]
+        models = {model.name: model for model in self._lanes.models.live}
+        parameters = [parameter for lane in self._lanes.held for parameter in lane.parameters]
+        trained = {p.layer.model.name for p in parameters if p.layer and p.tensor.grad is not None}
+        self._recorder.note(
+            "unheld_parameters",
+            f"{name} {step} {len(names)}",
+            step=min((suspect.since for suspect in suspects), default=step),
+            model=name,
+            parameters=names[:MOST_NAMES],
+            count=len(names),
+            elements=sum(suspect.elements for suspect in suspects),
+            unregistered=any("[" in name for name in names),
+            in_eval_mode=all(suspect.in_eval_mode for suspect in suspects),
+            trained_models=sorted(trained),
+            copy_of=next((other for other in trained - {name} if _alike(models.get(name), models.get(other))), ""),
+            held=len(parameters),
+            held_without_gradient=sum(p.tensor.requires_grad and p.tensor.grad is None for p in parameters),
+        )
+
+
+def _modules(model: Model) -> Iterator[tuple[str, nn.Module]]:
+    """Each with what the names of its parameters begin with."""
+    for path, module in discovery.walk(top) if (top := model.top()) is not None else ():
+        yield f"{model.name}_{path}." if path else f"{model.name}_", module
+
+
+def _parameters(model: Model) -> Iterator[Found]:
+    seen: set[int] = set()
+    for prefix, module in _modules(model):
+        for key, tensor in module._parameters.items():
+            if tensor is not None and id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield model.name, prefix + key, module, tensor
+
+
+def _in_containers(model: Model) -> Iterator[Found]:
+    """Layers in a plain list or dict, which `parameters()` does not find."""
+    for prefix, module in _modules(model):
+        for attribute, value in vars(module).items():
+            items: Any = value.items() if type(value) is dict else enumerate(value) if type(value) is list else ()
+            for key, item in () if attribute in ("_modules", "_parameters") else items:
+                name = f"{prefix}{attribute}[{key!r}]"
+                if isinstance(item, nn.Parameter):
+                    yield model.name, name, module, item
+                elif isinstance(item, nn.Module):
+                    yield from ((model.name, f"{name}.{path}", item, t) for path, t in item.named_parameters())
+
+
+def _alike(one: Model | None, other: Model | None) -> bool:
+    shapes = [[parameter.tensor.shape for parameter in model.parameters] for model in (one, other) if model]
+    return len(shapes) == 2 and shapes[0] == shapes[1]

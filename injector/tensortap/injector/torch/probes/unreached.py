@@ -1,0 +1,66 @@
+"""Parameters that are meant to be trained and have never had a gradient."""
+
+from __future__ import annotations
+
+import weakref
+
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch.models import Parameter
+from tensortap.injector.torch.optimizers import Lane
+from tensortap.injector.torch.probes.looks import MOST_NAMES
+
+
+class UnreachedParameters:
+    """A gradient between two looks shows in the parameter's version, since an optimizer skips those with none."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.has_any = False
+        self._reached: weakref.WeakSet[Parameter] = weakref.WeakSet()
+        self._missed: weakref.WeakSet[Parameter] = weakref.WeakSet()
+        #: The step at which each was first seen with no gradient, and its version then.
+        self._waiting: weakref.WeakKeyDictionary[Parameter, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._noted: dict[str, tuple[list[str], bool]] = {}
+
+    def after_backward(self, lane: Lane) -> None:
+        self._reached.update(parameter for parameter in lane.parameters if parameter.tensor.grad is not None)
+
+    def before_update(self, lane: Lane) -> None:
+        self.after_backward(lane)
+        self._missed.update(p for p in lane.parameters if p.tensor.requires_grad and p.tensor.grad is None)
+
+    def after_update(self, lane: Lane, step: int) -> None:
+        waiting = []
+        for parameter in lane.parameters:
+            tensor = parameter.tensor
+            if parameter.layer is not None and tensor.requires_grad and parameter not in self._reached:
+                _, version = self._waiting.setdefault(parameter, (step, tensor._version))
+                if tensor.grad is None and tensor._version == version:
+                    waiting.append(parameter)
+                else:
+                    self._reached.add(parameter)
+        if not lane.name:  # with no optimizer, only a model that is partly trained is known to be meant for training
+            trained = {p.layer.model for p in lane.parameters if p.layer and p in self._reached}
+            waiting = [parameter for parameter in waiting if parameter.layer and parameter.layer.model in trained]
+        names = [parameter.name for parameter in waiting]
+        routed = bool(names) and any(parameter in self._reached for parameter in self._missed)
+        if (names, routed) != self._noted.get(lane.name, ([], False)):
+            self._noted[lane.name] = names, routed
+            self.has_any = any(names for names, _ in self._noted.values())
+            self._note(lane, waiting, routed, step)
+
+    def _note(self, lane: Lane, waiting: list[Parameter], routed: bool, step: int) -> None:
+        modules = [(p.layer.module(), p.layer.model.top()) for p in waiting if p.layer]
+        self._recorder.note(
+            "unreached_parameters",
+            f"{lane.name} {step}",
+            step=min((self._waiting[parameter][0] for parameter in waiting), default=step),
+            optimizer=lane.name,
+            parameters=[parameter.name for parameter in waiting[:MOST_NAMES]],
+            count=len(waiting),
+            total=sum(parameter.tensor.requires_grad for parameter in lane.parameters),
+            others_come_and_go=routed,
+            in_eval_mode=all(
+                own is not None and top is not None and top.training > own.training for own, top in modules
+            ),
+        )
