@@ -1,0 +1,59 @@
+"""Runs the rules on a trial, and gives one verdict."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tensortap.trials.diagnosis.grouping import group
+from tensortap.trials.rules import Finding, Rule, Skipped, as_rule, evaluate
+from tensortap.trials.rules.builtin import BUILT_IN_RULES
+from tensortap.trials.rules.rule import Check
+from tensortap.trials.trial import Trial, create_trial, no_refresh
+
+__all__ = ["Diagnosis", "diagnose"]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Attributes:
+    findings: Root cause first, and notes last.
+    skipped: The rules that could not run.
+    checked: The names of those that did.
+    """
+
+    findings: tuple[Finding, ...]
+    skipped: tuple[Skipped, ...]
+    checked: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error and no warning."""
+        return not any(finding.is_problem for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "findings": [finding.to_json() for finding in self.findings],
+            "skipped": [asdict(skipped) for skipped in self.skipped],
+        }
+
+
+def diagnose(trial: Trial | str | os.PathLike[str], rules: Iterable[Rule | type[Rule] | Check] = ()) -> Diagnosis:
+    """Runs the built-in rules, and then any further `rules`, on what a trial has so far."""
+    trial = trial if isinstance(trial, Trial) else create_trial(trial)
+    further = [as_rule(given) for given in rules]
+    _ = trial.status  # a live trial catches up here, and then holds still so that all rules see the same steps
+    with no_refresh(trial):
+        built_in = [(one, evaluate(one, trial)) for one in BUILT_IN_RULES]
+        added = [(one, evaluate(one, trial)) for one in further if one not in BUILT_IN_RULES]
+        incident = trial.incident()
+    overflowed = incident is None or incident.stage != "input"
+    findings = group([finding for _, outcome in built_in for finding in outcome.findings], overflowed)
+    findings += [finding for _, outcome in added for finding in outcome.findings]
+    return Diagnosis(
+        tuple(sorted(findings, key=lambda finding: not finding.is_problem)),
+        tuple(outcome.skipped for _, outcome in (*built_in, *added) if outcome.skipped),
+        tuple(one.name for one, outcome in (*built_in, *added) if not outcome.skipped),
+    )

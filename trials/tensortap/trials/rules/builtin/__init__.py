@@ -1,0 +1,55 @@
+"""The rules that `diagnose` runs on every trial."""
+
+from tensortap.trials.rules.builtin import (
+    completeness,
+    data,
+    gradients,
+    initialisation,
+    learning_rate,
+    loop,
+    loss_curve,
+    loss_function,
+    nonfinite,
+    overfitting,
+    parameters,
+    ranks,
+    units,
+    updates,
+)
+from tensortap.trials.rules.rule import Rule
+
+#: From causes to symptoms. Findings are reported in this order.
+BUILT_IN_RULES: tuple[Rule, ...] = (
+    loop.optimizer_never_steps,
+    loop.gradients_discarded,
+    loop.missing_zero_grad,
+    parameters.parameters_not_in_optimizer,
+    loss_function.softmax_before_loss,
+    loss_function.logits_to_nll_loss,
+    loss_function.loss_broadcasts,
+    ranks.ranks_drift_apart,
+    loop.training_in_eval_mode,
+    initialisation.constant_initialization,
+    data.repeated_batch,
+    data.unscaled_inputs,
+    parameters.parameters_without_gradient,
+    gradients.exploding_gradients,
+    learning_rate.learning_rate_too_high,
+    updates.updates_lost_to_rounding,
+    loss_curve.loss_spike,
+    units.dead_units,
+    units.saturated_units,
+    parameters.zero_gradients,
+    gradients.vanishing_gradients,
+    learning_rate.learning_rate_too_low,
+    gradients.gradients_blow_up,
+    overfitting.overfitting,
+    loss_curve.loss_diverges,
+    loss_curve.loss_does_not_fall,
+    nonfinite.non_finite,
+    completeness.run_ended_badly,
+    completeness.nothing_captured,
+    completeness.incomplete_record,
+)
+
+__all__ = ["BUILT_IN_RULES"]

@@ -1,0 +1,112 @@
+"""A loss that jumps, climbs or stays flat. These are symptoms, and stand alone only when no cause is found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensortap.trials.rules.builtin import needs
+from tensortap.trials.rules.builtin.curve import Curve
+from tensortap.trials.rules.builtin.record import Record, record_of
+from tensortap.trials.rules.builtin.words import listed, number
+from tensortap.trials.rules.finding import Finding
+from tensortap.trials.rules.rule import rule
+from tensortap.trials.trial import Trial
+
+_HISTORY, _LEAST_HISTORY, _MOST_CANDIDATES = 40, 12, 2000
+
+
+@rule(needs.LOSSES)
+def loss_spike(trial: Trial) -> Iterator[Finding]:
+    """The loss leaps far outside its own noise, to a level that undoes much of the training."""
+    record = record_of(trial)
+    for curve in record.require_curves():
+        spikes = list(_spikes(record, curve)) if curve.has_scale else []
+        if not spikes:
+            continue
+        index, usual, severe = next((spike for spike in spikes if spike[2]), spikes[0])
+        steps, values = curve.loss.steps, curve.loss.values
+        recovered = np.flatnonzero(curve.smooth[index:] < 2 * usual)
+        after = f"was back by step {steps[index + recovered[0]] + 1}" if len(recovered) else "did not come back"
+        others = [str(steps[other]) for other, _, _ in spikes if other != index]
+        yield Finding(
+            f"The loss spikes at step {steps[index]}, from about {number(usual)} to {number(values[index])}, and "
+            f"{after}.{f' It also spikes at {listed(others)}.' * bool(others)}",
+            "Look at that step's batch for corrupt inputs or labels. If the data is sound, clip the gradients or "
+            "lower the learning rate.",
+            steps[index],
+            curve.info.name,
+            "warning" if severe else "note",
+        )
+
+
+def _spikes(record: Record, curve: Curve) -> Iterator[tuple[int, float, bool]]:
+    """The index of each, the level before it, and whether it is certain to matter."""
+    values, last = curve.loss.values, -_HISTORY
+    lows = np.minimum.reduce([np.roll(values, shift) for shift in (1, 2, 3)])
+    candidates = np.flatnonzero((values > 2 * lows) & (values >= 0.25 * curve.start))
+    # A long noisy run has many; the highest are the ones that can be spikes.
+    for index in np.sort(candidates[np.argsort(-values[candidates])[:_MOST_CANDIDATES]]).tolist():
+        if index < max(_LEAST_HISTORY, last + 10) or _has_short_batch(record, int(curve.loss.steps[index])):
+            continue
+        history = values[max(index - _HISTORY, 0) : index]
+        usual, high = float(np.median(history[-_LEAST_HISTORY:])), float(np.quantile(history, 0.9))
+        if usual <= 0:
+            continue
+        # The noise of a loss is multiplicative, and wide for small batches. A falling trend is not noise.
+        spread = max(float(np.quantile(np.abs(np.diff(np.log(history + 1e-3 * usual))), 0.8)), 0.05)
+        peak = float(values[index : index + 3].max())
+        surprise = np.log(peak / usual) / spread
+        if values[index] < 2 * min(high, 3 * usual) or peak < 2.5 * min(high, 4 * usual) or surprise < 4:
+            continue
+        index += int(np.argmax(values[index : index + 3] >= np.sqrt(peak * usual)))
+        later = curve.smooth[index + 1 : index + _HISTORY]
+        passes = len(later) > 0 and later.min() < np.sqrt(peak * usual)
+        sudden = surprise >= 8 and values[index] >= 30 * max(usual, values[index - 1])
+        severe = peak >= 10 * curve.start or (passes and (peak >= 1.5 * curve.start or sudden))
+        if curve.contested or curve.began_trained or usual > curve.start:
+            severe = peak >= 30 * max(curve.start, usual) and sudden
+        if severe or surprise >= 6:
+            last = index
+            yield index, usual, bool(severe)
+
+
+def _has_short_batch(record: Record, step: int) -> bool:
+    steps = sorted({event["step"] for event in record.trial.events("short_batch")})
+    return step in steps or (len(steps) > 1 and (step - steps[0]) % (steps[1] - steps[0]) == 0)
+
+
+@rule(needs.LOSSES)
+def loss_diverges(trial: Trial) -> Iterator[Finding]:
+    """The loss ends far above where it began."""
+    for curve in record_of(trial).require_curves():
+        if curve.should_fall and curve.end >= 3 * curve.start and (curve.length >= 20 or curve.ends_non_finite):
+            below = np.flatnonzero(curve.smooth <= 2 * curve.start)
+            step = int(curve.loss.steps[min(below[-1] + 1, len(curve.loss) - 1) if len(below) else 0])
+            # A value function's loss grows with its targets. A classifier that is far worse than chance has no excuse.
+            certain = curve.end >= 1000 * curve.start or (curve.end >= 3 * curve.chance and curve.length >= 50)
+            yield Finding(
+                f"The loss grows from step {step}: {curve.course}.",
+                "Lower the learning rate, and check the sign of the loss and of the update.",
+                step,
+                curve.info.name,
+                "warning" if certain else "note",
+            )
+
+
+@rule(needs.LOSSES)
+def loss_does_not_fall(trial: Trial) -> Iterator[Finding]:
+    """The loss is where it began. That is a warning only for a classifier that is no better than chance."""
+    for curve in record_of(trial).require_curves():
+        if curve.length >= 100 and curve.is_stalled and curve.end < 3 * curve.start and not curve.began_trained:
+            guesses = curve.length >= 200 and 0.97 * curve.chance < curve.end < 1.5 * curve.chance
+            yield Finding(
+                f"The model is not learning: {curve.course}"
+                f"{f', and guessing would score {number(curve.chance)}' * guesses}.",
+                "Check that inputs and labels belong together, and that the model can fit a single batch. "
+                "Then try another learning rate.",
+                curve.first_step,
+                curve.info.name,
+                "warning" if guesses else "note",
+            )

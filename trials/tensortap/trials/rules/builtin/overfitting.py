@@ -1,0 +1,123 @@
+"""A validation loss that turns upwards while the training loss goes on falling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
+from tensortap.trials.rules.builtin import needs
+from tensortap.trials.rules.builtin.curve import Curve, noise
+from tensortap.trials.rules.builtin.record import record_of
+from tensortap.trials.rules.builtin.samples import Samples
+from tensortap.trials.rules.builtin.words import number
+from tensortap.trials.rules.finding import Finding
+from tensortap.trials.rules.rule import CannotRun, rule
+from tensortap.trials.trial import Trial
+
+_MOST_POINTS = 30
+_FIX = (
+    "Stop early and keep the weights from the best validation loss, or regularise: more data or augmentation, "
+    "weight decay, dropout, or a smaller model."
+)
+
+
+@rule(needs.LOSSES)
+def overfitting(trial: Trial) -> Iterator[Finding]:
+    """Each loss is compared with its own past, since the two may be reduced differently and a gap alone is normal."""
+    record = record_of(trial)
+    curves = [curve for curve in record.require_curves() if curve.should_fall]
+    passes = {info.name: found for info in record.of_kind(Kind.LOSS) if len(found := _passes(trial, info.name))}
+    if not passes:
+        raise CannotRun("The trial has no evaluation loss. It is recorded when evaluation calls a loss function.")
+    for curve in curves:
+        name = curve.info.name if curve.info.name in passes else next(iter(passes))
+        validation = _binned(passes[name].between(curve.first_step + (curve.first_step > 0), curve.stop + 1))
+        verdicts = [test(curve, validation, name) for test in (_turns, _never_follows) if len(validation)]
+        if finding := max(filter(None, verdicts), key=lambda one: one.is_problem, default=None):
+            yield finding
+            if finding.is_problem:
+                return
+
+
+def _passes(trial: Trial, name: str) -> Samples:
+    """The mean of each evaluation pass, by the number of TRAIN steps before it."""
+    tensor = trial.tensor(name)
+    if not (tensor.is_scalar and tensor.has_values):
+        return Samples()
+    steps, values = tensor.series("value", ModeKeys.EVAL)
+    if not len(steps):
+        return Samples()
+    all_steps, own = np.array(trial.steps(ModeKeys.EVAL, True)), np.empty(len(steps), np.int64)
+    # Within a pass, global and EVAL steps advance together, so only the ends of each pass need looking up.
+    pending = [(0, len(steps) - 1)] if len(all_steps) else []
+    while pending:
+        low, high = pending.pop()
+        before = [trial.global_step(ModeKeys.EVAL, int(steps[end])) - steps[end] for end in (low, high)]
+        if before[0] == before[1]:
+            own[low : high + 1] = before[0]
+        else:
+            pending += [(low, (low + high) // 2), ((low + high) // 2 + 1, high)]
+    when, which, counts = np.unique(own, return_inverse=True, return_counts=True)
+    passes = Samples(when, np.bincount(which, values) / counts)
+    # A pass of another length is over other data, such as a final test, or is still under way.
+    return passes.where((counts == np.bincount(counts).argmax()) & np.isfinite(passes.values))
+
+
+def _binned(passes: Samples) -> Samples:
+    if len(passes) <= _MOST_POINTS:
+        return passes
+    parts = np.array_split(np.arange(len(passes)), _MOST_POINTS)
+    return Samples(passes.steps[[part[-1] for part in parts]], np.array([passes.values[part].mean() for part in parts]))
+
+
+def _training_at(curve: Curve, step: int) -> float:
+    stop = int(np.searchsorted(curve.loss.steps, step)) + 1
+    return float(curve.loss.values[max(stop - 10, 0) : stop].mean())
+
+
+def _turns(curve: Curve, validation: Samples, name: str) -> Finding | None:
+    values = validation.values
+    if len(values) < 3 or values.min() <= 0:
+        return None
+    tail = max(2, len(values) // 5) if len(values) > 3 else 1
+    lowest = int(values[:-tail].argmin())
+    best, step, end = float(values[lowest]), int(validation.steps[lowest]), float(np.median(values[-tail:]))
+    then, rise = _training_at(curve, step), end - best
+    wobble = noise(np.diff(values[lowest:])) if len(values) - lowest > 4 else 0.0
+    if rise < max(0.15 * best, 3 * wobble) or curve.end > 0.7 * then or curve.fall < 0.3:
+        return None
+    # A good classifier's loss creeps up as it grows sure of itself. That is small beside what training has won.
+    untrained = max(values[0], curve.start if 0.1 < best / then < 10 or values[0] < 3 * curve.start else 0)
+    if rise < 0.05 * untrained:
+        return None
+    return Finding(
+        f"The model overfits from step {step}: the validation loss rose from {number(best)} to {number(values[-1])} "
+        f"by step {validation.steps[-1]}, while the training loss fell from {number(then)} to {number(curve.end)}.",
+        _FIX,
+        step,
+        name,
+        "warning" if rise >= max(0.25 * best, 0.12 * untrained) else "note",
+    )
+
+
+def _never_follows(curve: Curve, validation: Samples, name: str) -> Finding | None:
+    """The training data is learnt by heart, and the validation loss is about that of an untrained model."""
+    last, step = float(validation.values[-1]), int(validation.steps[0])
+    if not (curve.length >= 50 and curve.fall > 0.9 and last > 0.6 * curve.start and last > 20 * curve.end):
+        return None
+    # A summed loss would be larger than training's too, but would have fallen with it.
+    stays = len(validation) >= 3 and last > 0.8 * validation.values.max() and validation.values[0] < 3 * curve.start
+    if len(validation) >= 3 and not stays:
+        return None
+    early = _training_at(curve, step) > 5 * curve.end
+    return Finding(
+        f"The model overfits: {curve.course}, but the validation loss is {number(last)} at step "
+        f"{validation.steps[-1]}{'' if stays else ', unless that is a sum over the batch'}.",
+        _FIX,
+        step,
+        name,
+        "warning" if stays and early else "note",
+    )

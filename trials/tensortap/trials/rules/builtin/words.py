@@ -1,0 +1,26 @@
+"""Numbers and names as findings write them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+_MOST_LISTED = 4
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], total: int = 0) -> str:
+    """`total` is how many there are, if `names` has only the first few."""
+    shown = list(names[:_MOST_LISTED])
+    more = max(total, len(names)) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")
