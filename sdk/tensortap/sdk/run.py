@@ -23,6 +23,7 @@ from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, StoreError, did_you_mean
 from tensortap.core.stores import is_s3
 from tensortap.sdk.plan import DEFAULT_OUTPUT, locate, new_job_name
+from tensortap.sdk.verdict import say_verdict
 
 SPOOL_VARIABLE = "TENSORTAP_SPOOL"
 _SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz")
@@ -72,6 +73,8 @@ def run_here(plan: RunPlan) -> int:
         shutil.rmtree(scratch, ignore_errors=True)
     if outcome.reason:
         say(outcome.reason)
+    if remote is None or recording.delivered:
+        say_verdict(plan.trial)
     say(f"See the trial with: tensortap show {shlex.quote(plan.trial)}")
     return outcome.exit_code
 
