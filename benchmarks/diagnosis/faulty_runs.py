@@ -103,7 +103,7 @@ def loss_cut_from_the_graph():
     fit(model, adam(model), batches(digits()), lambda z, y: F.cross_entropy(z, y).detach().requires_grad_())
 
 
-@faulty("zero_gradients", where="fc1.weight")
+@faulty("zero_gradients", where="fc1.weight", quick=True)
 def rounding_blocks_the_gradient():
     model = Net()
     model.middle = Apply(lambda x: (8 * x).round())
@@ -484,7 +484,7 @@ def scheduler_stepped_on_rank_zero_only():
     on_two_ranks(train)
 
 
-@faulty("loss_does_not_fall")
+@faulty("loss_does_not_fall", quick=True)
 def labels_drawn_apart_from_inputs():
     model = Net()
     fit(model, adam(model), ((x, torch.randint(10, (32,))) for x, _ in batches(digits())))

@@ -1,4 +1,4 @@
-"""Whether the batch changes from step to step, and which steps have a short one."""
+"""Whether the batch changes from step to step, and which steps are unlike the rest."""
 
 from __future__ import annotations
 
@@ -18,6 +18,9 @@ _MOST_CALLS = 4
 #: After this many steps on one batch, the script's variables are searched for more data.
 _REPEATS = 8
 _SHORT_SHARE = 0.5
+_MOST_UNUSUAL_STEPS = 32
+#: The tracker lets go of a batch within this many steps, after which only the script can be keeping it.
+_STEPS_TO_RELEASE = 4
 
 
 class Batches:
@@ -33,13 +36,14 @@ class Batches:
         self._due, self._compared_at, self._since = 0, -1, 0
         self._adjacent = self._noted = False
         self._search: Search | None = None
-        self._usual_rows, self._short_batches = 0, 0
+        self._usual_rows, self._unusual_steps, self._usual_layer = 0, 0, ""
+        self._counted_at = -1
 
     def after_backward(self, backward: Backward) -> None:
         if not backward.calls:
             return
-        if self._short_batches < 2 and (args := backward.calls[0].args) and type(args[0]) is torch.Tensor:
-            self._count_rows(args[0], backward.step)
+        if self._unusual_steps < _MOST_UNUSUAL_STEPS and backward.step != self._counted_at:
+            self._note_if_unusual(backward)
         if backward.step >= self._due:
             self._recorder.guard("the check for a repeated batch", self._take, backward)
 
@@ -62,7 +66,7 @@ class Batches:
             self._due = step + 1
         elif not self._noted and batch is not None and step - self._since >= _REPEATS:
             if self._search is None:
-                self._search, self._due = Search(batch), step + 1
+                self._search, self._due = Search(batch), step + _STEPS_TO_RELEASE
             else:
                 self._noted = True
                 facts = self._search.conclude(batch)
@@ -78,13 +82,17 @@ class Batches:
         if not self.taken:
             self._due = 2 * backward.step + 1
 
-    def _count_rows(self, batch: torch.Tensor, step: int) -> None:
-        """The last batch of an epoch has a noisier loss. Two of them give the length of an epoch."""
-        rows = len(batch) if batch.ndim else 0
-        if rows > self._usual_rows:
-            self._usual_rows = rows
-        elif rows <= self._usual_rows * _SHORT_SHARE and self._usual_rows:
-            self._short_batches += self._recorder.note("short_batch", str(step), step=step, rows=rows)
+    def _note_if_unusual(self, backward: Backward) -> None:
+        """The short batch that ends an epoch, or the head of another task, gives a loss that is no spike."""
+        args, layer, step = backward.calls[0].args, backward.calls[-1].layer.stem, backward.step
+        shape = args[0].shape if args and type(args[0]) is torch.Tensor and not args[0].is_nested else ()
+        rows, self._counted_at = shape[0] if shape else 0, step
+        if rows > self._usual_rows or not self._usual_layer:
+            self._usual_rows, self._usual_layer = rows, layer
+        elif rows < self._usual_rows * _SHORT_SHARE or layer != self._usual_layer:
+            self._unusual_steps += 1
+            last = self._unusual_steps == _MOST_UNUSUAL_STEPS
+            self._recorder.note("unusual_step", str(step), step=step, rows=rows, layer=layer, last=last)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -18,11 +18,13 @@ from torch.utils.data import DataLoader
 #: A training split may be as little as half of the data.
 _LARGER = 3
 _MOST_OBJECTS, _MOST_ITEMS, _DEPTH = 2000, 64, 2
+#: A smaller input, such as a boundary point, is found in other arrays by chance.
+_LEAST_ELEMENTS = 16
 _COMPARED_COLUMNS, _COMPARED_ROWS = 64, 100_000
 
 
 class Search:
-    """Made at one step and concluded at the next, to see which of the script's arrays last that long."""
+    """Made at one step and concluded a few later, to see which of the script's arrays last that long."""
 
     def __init__(self, batch: torch.Tensor) -> None:
         self._origin = weakref.ref(_origin(batch))
@@ -40,6 +42,8 @@ class Search:
         if available := max((length for size, length in loaders if size == rows and length > rows), default=0):
             return {**facts, "available": available, "evidence": "loader"}
         larger = [item for item in (_origin(batch), *objects) if _rows(item) >= _LARGER * rows]
+        # A column of numbers lies close to any value, so it proves something only if the batch is a view of it.
+        larger = [item for item in larger if item is _origin(batch) or batch.numel() > rows]
         if available := min((_rows(item) for item in larger if _contains(item, batch)), default=0):
             return {**facts, "available": available, "evidence": "array"}
         if batches := max((len(item) for item in objects if _lists(item, batch)), default=0):
@@ -70,6 +74,8 @@ def _length(dataset: Any) -> int:
 def _contains(data: Any, batch: torch.Tensor) -> bool:
     """Whether the batch's first sample is one of the rows or, for a stream of tokens, a stretch of it."""
     first = _on_host(batch[:1]).reshape(-1)
+    if batch.numel() < _LEAST_ELEMENTS:
+        return False
     if data.ndim == 1 and first.size > 1:
         stream, first = _on_host(data[:_COMPARED_ROWS]), first[:_COMPARED_COLUMNS]
         starts = np.flatnonzero(stream[: max(len(stream) - len(first) + 1, 0)] == first[0])

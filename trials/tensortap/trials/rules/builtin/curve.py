@@ -79,6 +79,12 @@ class Curve:
         doubt = 2 * noise(self.loss.values[-100:]) * np.sqrt(2 / self._window) / abs(self.start or np.nan)
         return bool(self.fall < 0.05 + min(doubt, 0.2))
 
+    @cached_property
+    def is_still_falling(self) -> bool:
+        """Whether its last third is lower than the third before, beyond its noise."""
+        _, middle, last = np.array_split(self.loss.values, 3)
+        return len(last) > 0 and bool(middle.mean() - last.mean() > 3 * noise(last) * np.sqrt(2 / len(last)))
+
     @property
     def began_trained(self) -> bool:
         """Whether the model was good from the start, as a checkpoint is, so that a flat loss is no fault."""

@@ -11,16 +11,19 @@ from tensortap.trials.rules.builtin import needs
 from tensortap.trials.rules.builtin.curve import Curve
 from tensortap.trials.rules.builtin.record import Record, record_of
 from tensortap.trials.rules.builtin.samples import Samples, across
+from tensortap.trials.rules.builtin.units import dead_units, saturated_units
 from tensortap.trials.rules.builtin.updates import ADAPTIVE, is_warming_up, update_ratios
 from tensortap.trials.rules.builtin.words import number, percent
 from tensortap.trials.rules.finding import Finding, Severity
-from tensortap.trials.rules.rule import CannotRun, rule
+from tensortap.trials.rules.rule import CannotRun, evaluate, rule
 from tensortap.trials.trial import Trial
 
 _NEEDS = needs.WEIGHTS, needs.LOSSES, needs.LEARNING_RATES
 _NO_UPDATES = "The trial has neither learning rates nor the sizes of updates. Set health_record to true in the config."
 #: Sizes of an update relative to the weights. Around 0.001 is usual.
 _CRAWLS, _LARGE, _OVERWRITES = 1e-4, 0.1, 5.0
+#: Optimizers whose steps shrink by themselves, and whose usual rates are therefore higher.
+_LOWEST_ORDINARY = {"Adagrad": 1e-3, "Adadelta": 0.1}
 #: A loss that jumps in the first steps often recovers. It is given this long.
 _PATIENCE = 50
 
@@ -29,9 +32,12 @@ _PATIENCE = 50
 def learning_rate_too_high(trial: Trial) -> Iterator[Finding]:
     """Updates are as large as the weights, or the schedule raises the rate, and the loss suffers."""
     record = record_of(trial)
+    damage = [finding for one in (dead_units, saturated_units) for finding in evaluate(one, trial).findings]
+    deaths = [finding.step or 0 for finding in damage if finding.is_problem]
     for curve, rates, ratios in _phases(record):
         typical = across(ratios, statistics.median)
-        if finding := _raised(record, curve, rates) or _too_high(record, curve, rates, typical):
+        kills = any(curve.first_step < step < curve.first_step + _PATIENCE for step in deaths)
+        if finding := _raised(record, curve, rates) or _too_high(record, curve, rates, typical, kills):
             yield finding
             if finding.is_problem:
                 return
@@ -99,7 +105,8 @@ def _raised(record: Record, curve: Curve, rates: Samples) -> Finding | None:
     )
 
 
-def _too_high(record: Record, curve: Curve, rates: Samples, ratios: Samples) -> Finding | None:
+def _too_high(record: Record, curve: Curve, rates: Samples, ratios: Samples, kills: bool) -> Finding | None:
+    """`kills` tells that a layer which began sound died or saturated in the first steps."""
     if not (curve.has_scale and len(ratios)):
         return None
     values, first = curve.loss.values, curve.first_step
@@ -117,6 +124,8 @@ def _too_high(record: Record, curve: Curve, rates: Samples, ratios: Samples) -> 
         harmful |= settled and ratios.between(first, first + 5).median() >= 0.3 and curve.fall < 0.15
     else:
         harmful = False
+    if kills and not harmful and ratios.between(first, first + _PATIENCE).max() >= _LARGE:
+        ratio, harmful = ratios.between(first, first + _PATIENCE).max(), True
     if not harmful and (onset := _runaway(curve)) is not None:
         ratio, step, harmful = ratios.between(onset).max(), onset, True
         if not (ratio >= _LARGE or overflows):
@@ -194,17 +203,16 @@ def _too_low(record: Record, curve: Curve, rates: Samples, ratios: Samples) -> F
     kind = record.optimizer_at(curve.first_step, curve.info.optimizer).get("kind", "")
     rate = rates.max()
     # At an ordinary rate, small updates come from small gradients: the model has converged, or they vanish.
-    if rate >= (1e-5 if ADAPTIVE.search(kind) else 1e-3) or curve.fall > 0.25:
+    if rate >= _LOWEST_ORDINARY.get(kind, 1e-5 if ADAPTIVE.search(kind) else 1e-3) or curve.fall > 0.25:
         return None
     hopeless = ratios.max() < _CRAWLS / 300
     stuck = curve.length >= _PATIENCE and (curve.is_stalled or curve.fall < 0.1) and not curve.began_trained
-    if not (hopeless or curve.is_stalled or stuck):
+    if not (hopeless or stuck or (curve.is_stalled and not curve.began_trained)):
         return None
     return Finding(
         f"The learning rate{_setting(record, curve, rate)} is far too low: no update changes a weight tensor by more "
         f"than {ratios.max():.1e} of its size, where 1e-03 is usual.{record.course_at(curve.first_step)}",
-        f"Raise the learning rate, to about {'1e-3' if ADAPTIVE.search(kind) else '1e-2 for SGD or 1e-3 for Adam'} "
-        "when training from scratch.",
+        "Raise the learning rate. From scratch, Adam usually needs about 1e-3, and SGD 1e-2 or more.",
         curve.first_step,
         _where(curve),
         "warning" if hopeless or stuck else "note",

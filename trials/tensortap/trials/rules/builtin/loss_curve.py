@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -43,12 +44,12 @@ def loss_spike(trial: Trial) -> Iterator[Finding]:
 
 def _spikes(record: Record, curve: Curve) -> Iterator[tuple[int, float, bool]]:
     """The index of each, the level before it, and whether it is certain to matter."""
-    values, last = curve.loss.values, -_HISTORY
+    values, last, unusual = curve.loss.values, -_HISTORY, record.trial.events("unusual_step")
     lows = np.minimum.reduce([np.roll(values, shift) for shift in (1, 2, 3)])
     candidates = np.flatnonzero((values > 2 * lows) & (values >= 0.25 * curve.start))
     # A long noisy run has many; the highest are the ones that can be spikes.
     for index in np.sort(candidates[np.argsort(-values[candidates])[:_MOST_CANDIDATES]]).tolist():
-        if index < max(_LEAST_HISTORY, last + 10) or _has_short_batch(record, int(curve.loss.steps[index])):
+        if index < max(_LEAST_HISTORY, last + 10) or _is_unlike_the_rest(unusual, int(curve.loss.steps[index])):
             continue
         history = values[max(index - _HISTORY, 0) : index]
         usual, high = float(np.median(history[-_LEAST_HISTORY:])), float(np.quantile(history, 0.9))
@@ -65,6 +66,9 @@ def _spikes(record: Record, curve: Curve) -> Iterator[tuple[int, float, bool]]:
         passes = len(later) > 0 and later.min() < np.sqrt(peak * usual)
         sudden = surprise >= 8 and values[index] >= 30 * max(usual, values[index - 1])
         severe = peak >= 10 * curve.start or (passes and (peak >= 1.5 * curve.start or sudden))
+        # A change of task also throws the loss back to its start, but it then has to be learnt down again.
+        at_once = len(later) > 0 and later[:6].min() < 2 * usual
+        severe = severe or (at_once and surprise >= 8 and peak >= max(0.8 * curve.start, 5 * usual))
         if curve.contested or curve.began_trained or usual > curve.start:
             severe = peak >= 30 * max(curve.start, usual) and sudden
         if severe or surprise >= 6:
@@ -72,9 +76,11 @@ def _spikes(record: Record, curve: Curve) -> Iterator[tuple[int, float, bool]]:
             yield index, usual, bool(severe)
 
 
-def _has_short_batch(record: Record, step: int) -> bool:
-    steps = sorted({event["step"] for event in record.trial.events("short_batch")})
-    return step in steps or (len(steps) > 1 and (step - steps[0]) % (steps[1] - steps[0]) == 0)
+def _is_unlike_the_rest(events: list[dict[str, Any]], step: int) -> bool:
+    """Whether the step had a short batch or another task. Only the first such steps are noted; later ones recur."""
+    steps = sorted({event["step"] for event in events})
+    periods = set(np.diff(steps).tolist()) if any(event["last"] for event in events) and step > steps[-1] else set()
+    return step in steps or len(periods) > 1 or any((step - steps[-1]) % period == 0 for period in periods)
 
 
 @rule(needs.LOSSES)
@@ -101,8 +107,9 @@ def loss_does_not_fall(trial: Trial) -> Iterator[Finding]:
     for curve in record_of(trial).require_curves():
         if curve.length >= 100 and curve.is_stalled and curve.end < 3 * curve.start and not curve.began_trained:
             guesses = curve.length >= 200 and 0.97 * curve.chance < curve.end < 1.5 * curve.chance
+            guesses = guesses and not curve.is_still_falling
             yield Finding(
-                f"The model is not learning: {curve.course}"
+                f"The model is hardly learning: {curve.course}"
                 f"{f', and guessing would score {number(curve.chance)}' * guesses}.",
                 "Check that inputs and labels belong together, and that the model can fit a single batch. "
                 "Then try another learning rate.",

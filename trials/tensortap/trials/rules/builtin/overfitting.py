@@ -99,7 +99,7 @@ def _turns(curve: Curve, validation: Samples, name: str) -> Finding | None:
         _FIX,
         step,
         name,
-        "warning" if rise >= max(0.25 * best, 0.12 * untrained) else "note",
+        "warning" if rise >= max(0.25 * best, 0.12 * untrained) and end >= 0.3 * untrained else "note",
     )
 
 

@@ -60,8 +60,13 @@ def _drift(record: Record, gaps: dict[str, Samples], one: str, other: str) -> Fi
     names = [name for name, gap in gaps.items() if gap.at(step) > _SAME]
     # Local SGD lets the replicas part, and averages them now and then.
     rejoined = len(equal) and widest.between(0, equal[-1]).max() > _SAME
-    trained_alike = [name for name, gap in gaps.items() if gap.max() <= _SAME and name in record.gradients]
-    sharded = not len(equal) and bool(trained_alike)
+    # Tensor parallelism gives each rank its own part of the large weights, and keeps the small ones alike.
+    alike = [name for name, gap in gaps.items() if gap.max() <= _SAME and name in record.gradients]
+    sizes = [sum(math.prod(record.shape(name)) for name in some) for some in (alike, names)]
+    averaged = any(
+        _gap(record, record.gradients[n].name, one, other).max() <= _SAME for n in names if n in record.gradients
+    )
+    sharded = not len(equal) and 0 < sizes[0] < sizes[1] and not averaged
     cause, fix, onset = _cause(record, names, one, other, step) if len(equal) else _DIFFERENT_START
     since = f"They were equal at step {equal[-1]} and differ at step {step}" if len(equal) else "They never were equal"
     return Finding(

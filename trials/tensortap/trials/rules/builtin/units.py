@@ -84,18 +84,21 @@ def dead_units(trial: Trial) -> Iterator[Finding]:
         # Half the units are off for any one sample, and in a narrow layer many more may be by chance.
         positions = math.prod(shape) // units
         usual = min(0.55 + 0.45 * 0.5 ** (positions / 4) + 1.5 / math.sqrt(units), 0.97)
-        dead = shares.lasting(shares.values >= max(usual, 0.7))
+        # No sound initialisation puts a layer's average input far below zero.
+        born_dead = _mean_before(record, site, shares.steps[0]) < -2 and not _began_trained(record, shares.steps[0])
+        born_dead = born_dead and shares.steps[0] < 5 and positions >= 8 and shares.values[0] >= 0.5
+        dead = shares.lasting(shares.values >= (0.5 if born_dead else max(usual, 0.7)))
         if not _lasts(dead, shares) or not _is_rectified(record, site, dead):
             continue
         share, fall = dead.median(), record.fall_at(dead.steps[0])
         from_the_start = dead.steps[0] == shares.steps[0]
         harmful = share >= 0.99 or fall < 0.3 or (share >= 0.85 and (fall < 0.8 or (from_the_start and units >= 32)))
-        found.append((not harmful, site.info.order, site, dead, units))
+        found.append((not (harmful or born_dead), site.info.order, site, dead, units))
     if found:
         doubtful, _, site, dead, units = min(found, key=lambda one: one[:2])
         others = [one[2].where for one in found if one[2] is not site]
         step = int(dead.steps[0])
-        mean = record.samples(site.before.name, "mean").at(dead.steps[-1]) if site.before else math.nan
+        mean = _mean_before(record, site, dead.steps[-1])
         yield Finding(
             f"{percent(dead.median())} of the {units} ReLU units after {layer_of(site.feeder)} are dead from step "
             f"{step}: they give 0 for all samples and pass no gradient"
@@ -107,6 +110,10 @@ def dead_units(trial: Trial) -> Iterator[Finding]:
             site.where,
             "note" if doubtful else "warning",
         )
+
+
+def _mean_before(record: Record, site: _Site, step: int) -> float:
+    return record.samples(site.before.name, "mean").at(step) if site.before else math.nan
 
 
 def _lasts(affected: Samples, samples: Samples) -> bool:
