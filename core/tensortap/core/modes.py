@@ -10,3 +10,5 @@ class ModeKeys(Enum):
     EVAL = 2
     PREDICT = 3
     GLOBAL = 4
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and modes are looked up at every step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tensortap.core.errors import FormatError
 from tensortap.core.format import VERSION, container
 from tensortap.core.stores import FolderStore, Store
+from tensortap.core.stores.direct import Staging
 from tensortap.core.stores.folder import write_all
 
 #: `rows` and `sparse_dims` are 0 for a dense tensor.
@@ -59,22 +60,32 @@ class HostTensor:
         return self.data.nbytes + (0 if self.indices is None else self.indices.nbytes)
 
 
-def write_tensors(store: FolderStore, key: str, file: int, tensors: Mapping[str, HostTensor]) -> list[tuple[int, ...]]:
+def write_tensors(
+    store: FolderStore, key: str, file: int, tensors: Mapping[str, HostTensor], staging: Staging | None = None
+) -> list[tuple[int, ...]]:
     """Writes one file, and returns the location fields of each tensor in the order given."""
     names = sorted(tensors, key=lambda name: -tensors[name].data.itemsize)  # widest first keeps each one aligned
     arrays = {name: _arrays(name, tensors[name]) for name in names}
     head = _header(tuple((*entry, a.shape, a.nbytes) for name in names for entry, a in arrays[name].items()))
-    locations, offset = {}, len(head)
-    with store.create(key) as output:
-        write_all(output, head)
+    locations = {}
+
+    def pieces() -> Iterator[NDArray[np.uint8]]:
+        yield np.frombuffer(head, np.uint8)
+        offset = len(head)
         for name in names:
-            pieces = [array.reshape(-1).view(np.uint8).data for array in arrays[name].values()]
-            total = container.add_checksums(map(container.checksum, pieces)) % _CHECKSUM_MODULUS
-            for piece in pieces:
-                write_all(output, piece)
+            parts = [array.reshape(-1).view(np.uint8) for array in arrays[name].values()]
+            total = container.add_checksums(container.checksum(part.data) for part in parts) % _CHECKSUM_MODULUS
+            yield from parts
             size, indices = tensors[name].nbytes, tensors[name].indices
             locations[name] = (file, offset, size, total, *((0, 0) if indices is None else indices.shape[::-1]))
             offset += size
+
+    with store.create(key) as output:
+        if staging is None:
+            for piece in pieces():
+                write_all(output, piece.data)
+        else:
+            staging.write(output, pieces(), sum(tensor.nbytes for tensor in tensors.values()))
     return [locations[name] for name in tensors]
 
 

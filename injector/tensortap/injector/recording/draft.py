@@ -76,9 +76,9 @@ class Draft:
         self.put(slot, form.groups, reading)
         return reading
 
-    def add(self, slot: Slot, tensor: Any) -> None:
-        if collections := slot.collections & self.due:
-            self.read(slot, tensor, self._selection.form(collections))
+    def add(self, slot: Slot, tensor: Any) -> Reading | None:
+        collections = slot.collections & self.due
+        return self.read(slot, tensor, self._selection.form(collections)) if collections else None
 
     def add_scalar(self, slot: Slot, value: Sequence[float] | Deferred, dtype: str = "float64") -> None:
         if slot.collections & self.due:
@@ -88,6 +88,10 @@ class Draft:
         dtype, shape, _, values, shard = reading
         if shard is not None or not self.shards_only:
             self.readings[slot.target(dtype, len(shape), groups, values is not None, shard)] = reading
+
+
+#: A TRAIN step with nothing but scalars: where each goes, if anywhere; its number, global number and time; the values.
+ScalarStep = tuple[Sequence[Target | None], int, int, float, Sequence[float]]
 
 
 @dataclass(slots=True)

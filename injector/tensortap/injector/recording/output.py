@@ -18,15 +18,18 @@ from tensortap.core.format.keys import Stream
 from tensortap.core.format.markers import Markers
 from tensortap.core.format.segment import STEP_FIELDS, Contents, write_segment
 from tensortap.core.format.tensors import write_tensors
+from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import FolderStore, open_store
+from tensortap.core.stores.direct import Staging
 from tensortap.core.upload import Uploader
 from tensortap.injector.console import say
 from tensortap.injector.recording.compactor import Compactor
-from tensortap.injector.recording.draft import Step, numbers_of
+from tensortap.injector.recording.draft import ScalarStep, Step, numbers_of
 from tensortap.injector.recording.selection import Target
 
 #: Records are flushed early at this size, and dropped at twice that if they cannot be written.
 _BUFFER_BYTES = 8 << 20
+_TRAIN = ModeKeys.TRAIN.value
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Output:
         self.location = self._store.location
         self._markers = Markers(self._store, stream)
         self._compactor = Compactor(self._store, lambda error: self._warn(str(error)))
+        self._staging = Staging()
         self._uploader: Uploader | None = None
         self._started = self._warned = False
         self._files = self._flushes = self._buffered = 0
@@ -77,7 +81,16 @@ class Output:
     def lose(self, what: str, reason: str, count: int = 1) -> None:
         self._lost[what, reason] += count
 
-    def add(self, step: Step) -> None:
+    def add_scalars(self, step: ScalarStep) -> None:
+        targets, number, global_number, time, values = step
+        self._progress["TRAIN"] = number + 1
+        for target, value in zip(targets, values, strict=True):
+            if target is not None:
+                self._append(target, [_TRAIN, number, value])
+        if any(targets):
+            self._steps.fromlist([_TRAIN, number, global_number, time, 0])
+
+    def add(self, step: Step, cached: bool) -> None:
         mode, number, readings = step.mode.value, step.number, step.draft.readings
         if step.global_number is not None:
             self._progress[step.mode.name] = max(number + 1, self._progress.get(step.mode.name, 0))
@@ -86,29 +99,36 @@ class Output:
         with self._surviving("Steps"):
             if step.waiter:
                 step.waiter()
-            locations = self._write_values(step)
+            locations = self._write_values(step, cached)
             for target, (_, shape, fields, values, _) in readings.items():
-                if values is not None and target not in locations:
-                    continue
-                records = self._columns.get(target)
-                if records is None:
-                    records = self._columns[target] = array("d")
-                record = [mode, number, *shape, *numbers_of(fields), *locations.get(target, ())]
-                records.fromlist(record)
-                self._buffered += 8 * len(record)
+                if values is None or target in locations:
+                    self._append(target, [mode, number, *shape, *numbers_of(fields), *locations.get(target, ())])
             if step.global_number is not None:
                 self._steps.fromlist([mode, number, step.global_number, step.time, bool(numbers_of(step.skipped)[0])])
         if self._buffered >= _BUFFER_BYTES:
             self.flush()
 
-    def _write_values(self, step: Step) -> dict[Target, tuple[int, ...]]:
+    def _append(self, target: Target, record: list[float]) -> None:
+        records = self._columns.get(target)
+        if records is None:
+            records = self._columns[target] = array("d")
+        records.fromlist(record)
+        self._buffered += 8 * len(record)
+
+    def _write_values(self, step: Step, cached: bool) -> dict[Target, tuple[int, ...]]:
         full = {target: reading.values for target, reading in step.draft.readings.items() if reading.values is not None}
         if full:
             with self._surviving("Full tensors of some steps"):
                 self._files += 1
                 key = self._stream.tensors_key(step.mode, step.number, self._files)
                 named = {target.column.name: values for target, values in full.items()}
-                places = dict(zip(named, write_tensors(self._store, key, self._files, named), strict=True))
+                places = dict(
+                    zip(
+                        named,
+                        write_tensors(self._store, key, self._files, named, None if cached else self._staging),
+                        strict=True,
+                    )
+                )
                 return {target: places[target.column.name] for target in full}
         return {}
 

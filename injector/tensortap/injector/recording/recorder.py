@@ -6,7 +6,7 @@ import platform
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,9 +16,10 @@ from tensortap.core.format.keys import Stream
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.console import say
 from tensortap.injector.recording.draft import Deferred, Draft, Step, TensorOps
+from tensortap.injector.recording.eval_cap import EvalCap
 from tensortap.injector.recording.output import Destination, Output
 from tensortap.injector.recording.sampler import Sampler
-from tensortap.injector.recording.selection import ALWAYS, Selection
+from tensortap.injector.recording.selection import ALWAYS, Selection, Slot
 from tensortap.injector.recording.writer import Writer
 
 Result = TypeVar("Result")
@@ -38,11 +39,12 @@ class Recorder:
         self._destination, self._versions = destination, versions
         self._counts = dict.fromkeys(ModeKeys, 0)
         self._total = 0
+        self._planned: tuple[ModeKeys, int, tuple[int, bool]] = ModeKeys.TRAIN, -1, (0, False)
         budget = self.options.overhead_budget
         self._samplers = {
             mode: Sampler(budget if mode is ModeKeys.TRAIN else budget * _EVAL_SHARE_OF_BUDGET) for mode in ModeKeys
         }
-        self._saved_in_this_pass = 0
+        self._cap = EvalCap(self.options.eval_cap)
         self._saved_from = 0
         self._rank = 0
         self._writer: Writer | None = None
@@ -56,10 +58,15 @@ class Recorder:
 
     def due(self, mode: ModeKeys, ahead: int = 0) -> int:
         """The collections due at the next step of a mode, or at one further ahead."""
-        if mode is not ModeKeys.TRAIN and self._capped():
-            return 0
-        step = self._counts[mode] + ahead
-        return self.selection.due(mode, step, self._samplers[mode].picks(step))
+        due = self._plan(mode, self._counts[mode] + ahead)[0]
+        return due if mode is ModeKeys.TRAIN else self._cap.allowed(due, self._counts[ModeKeys.TRAIN])
+
+    def _plan(self, mode: ModeKeys, step: int) -> tuple[int, bool]:
+        """What is due at a step, and whether the automatic schedule picked it."""
+        if self._planned[0] is not mode or self._planned[1] != step:
+            sampled = self._samplers[mode].picks(step) if self.selection.automatic else False
+            self._planned = mode, step, (self.selection.due(mode, step, sampled), sampled)
+        return self._planned[2]
 
     def passed_over(self, step: int) -> int:
         """The collections that the automatic schedule left out at a recent TRAIN step."""
@@ -77,24 +84,24 @@ class Recorder:
 
     def begin(self, mode: ModeKeys, ops: TensorOps) -> Step:
         number = self._counts[mode]
-        step = Step(mode, number, self._total, self.draft(self.due(mode), ops), self._samplers[mode].picks(number))
-        if mode is ModeKeys.TRAIN:
-            self._saved_in_this_pass = 0
-        elif self._capped():
-            self.gap(
-                f"{mode.name} steps after the first {self.options.eval_cap} saved in a pass",
-                "They are counted but not saved. Raise eval_cap, or set it to 'off', to keep them.",
-            )
+        due, sampled = self._plan(mode, number)
+        if mode is not ModeKeys.TRAIN:
+            allowed = self.due(mode)
+            if due != allowed:
+                self.gap(
+                    f"{mode.name} steps after the first {self.options.eval_cap} saved in a pass",
+                    "They are counted but not saved. Raise eval_cap, or set it to 'off', to keep them.",
+                )
+            self._cap.count(due := allowed)
         self._counts[mode] += 1
         self._total += 1
-        return step
+        return Step(mode, number, self._total - 1, self.draft(due, ops), sampled)
 
     def commit(self, step: Step, ops: TensorOps) -> None:
         readings = step.draft.readings
         if step.sampled and step.draft.seconds:
             self._samplers[step.mode].charge(step.number, step.draft.seconds)
         if readings:
-            self._saved_in_this_pass += step.mode is not ModeKeys.TRAIN
             deferred = [step.skipped] if isinstance(step.skipped, Deferred) else []
             for target, reading in readings.items():
                 self._saved_from |= target.collections
@@ -104,6 +111,35 @@ class Recorder:
         step.time = time.time()
         if not self._closed and (readings or self._writer or not self.muted):
             (self._writer or self._open()).submit(step)
+
+    def same_until(self, step: int, limit: int) -> int:
+        """The first TRAIN step after this one, up to a limit, at which something else is due or a sample is taken."""
+        plan = self._plan(ModeKeys.TRAIN, step)
+        picks = self._samplers[ModeKeys.TRAIN].would_pick if self.selection.automatic else lambda _: False
+        later = range(step + 1, step + 1 if plan[1] else limit)
+        return next(
+            (n for n in later if picks(n) or self.selection.due(ModeKeys.TRAIN, n, False) != plan[0]), later.stop
+        )
+
+    def scalar_steps(self, scalars: Sequence[tuple[Slot, str]], due: int) -> Callable[[list[float]], int]:
+        """The quickest way to commit TRAIN steps that have only these scalars, given by slot and dtype.
+
+        The function returned takes a step's values, and gives its number.
+        """
+        due = 0 if self.muted else due
+        targets = [s.target(dtype, 0, ("value",), False, None) if s.collections & due else None for s, dtype in scalars]
+        writer, counts, train = self._writer, self._counts, ModeKeys.TRAIN
+        for target in filter(None, targets):
+            self._saved_from |= target.collections
+
+        def commit(values: list[float]) -> int:
+            number = counts[train]
+            if writer is not None:
+                writer.submit_scalars((targets, number, self._total, time.time(), values))
+            counts[train], self._total = number + 1, self._total + 1
+            return number
+
+        return commit
 
     def amend(self, number: int, draft: Draft, ops: TensorOps) -> None:
         """Adds readings to a TRAIN step, whether or not it has been committed."""
@@ -159,9 +195,6 @@ class Recorder:
         if self._writer or not self.muted:
             (self._writer or self._open()).close(status, reason)
 
-    def _capped(self) -> bool:
-        return self.options.eval_cap is not None and self._saved_in_this_pass >= self.options.eval_cap
-
     def _explain_what_is_missing(self) -> None:
         if not self._saved_from:
             if self._total:
@@ -189,6 +222,8 @@ class Recorder:
         self._writer = Writer(output, self.options.queue_megabytes << 20)
         for event in self._early_events:
             self._writer.note(event)
+        if self.config.rules:
+            self.gap("Rules", "They are evaluated by `tensortap run` and by estimators, not by the training process.")
         if self.options.export_tensorboard:
             self.gap("TensorBoard event files", "This version does not write them.")
         return self._writer

@@ -8,11 +8,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-#: These many first steps are always sampled.
-_FIRST_STEPS = 5
 #: Whatever the budget, each doubling of the step count may spend this long, in one to `_MOST_PER_DOUBLING` samples.
 _SECONDS_PER_DOUBLING = 0.006
 _MOST_PER_DOUBLING = 16
+#: These first steps are always sampled, unless a sample is dear. Then only step 2 and the powers of four are certain.
+_FIRST_STEPS = 5
+_DEAR_SECONDS = 0.015
+#: The rest of the budget is for what runs at every step, and for the writer.
+_SHARE_OF_BUDGET = 0.7
 
 
 class Sampler:
@@ -22,11 +25,11 @@ class Sampler:
     """
 
     def __init__(self, budget: float, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._budget, self._clock = budget, clock
+        self._budget, self._clock = budget * _SHARE_OF_BUDGET, clock
         self._costs: deque[float] = deque(maxlen=3)
         self._marks: deque[tuple[int, float]] = deque(maxlen=4)
         self._affordable = 1
-        self._per_doubling = 1
+        self._per_doubling, self._is_dear = 1, False
         self._decided: dict[int, bool] = {}
 
     def picks(self, step: int) -> bool:
@@ -35,17 +38,22 @@ class Sampler:
         if picked is None:
             if len(self._decided) > 8:
                 del self._decided[min(self._decided)]
-            picked = self._decided[step] = step < _FIRST_STEPS or step % self.interval(step) == 0
+            picked = self._decided[step] = self.would_pick(step)
         return picked
 
-    def interval(self, step: int) -> int:
-        return min(self._affordable, 1 << max(0, (step // self._per_doubling).bit_length() - 1))
+    def would_pick(self, step: int) -> bool:
+        if step < 3 or step % self._affordable == 0:
+            return True
+        if self._is_dear:
+            return step & (step - 1) == 0 and step.bit_length() % 2 == 1
+        return step < _FIRST_STEPS or step % (1 << max(0, (step // self._per_doubling).bit_length() - 1)) == 0
 
     def charge(self, step: int, seconds: float) -> None:
         """Tells what a sampled step cost. The median of a few keeps one slow sample from thinning the schedule."""
         self._costs.append(seconds)
         self._marks.append((step, self._clock()))
         cost = max(statistics.median_low(self._costs), 1e-9)
+        self._is_dear = cost > _DEAR_SECONDS
         affordable_per_doubling = max(1, min(int(_SECONDS_PER_DOUBLING / cost), _MOST_PER_DOUBLING))
         self._per_doubling = 1 << (affordable_per_doubling.bit_length() - 1)
         (first, began), (last, ended) = self._marks[0], self._marks[-1]

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tensortap.core.config import Collection
+from tensortap.core.config import Collection, Schedule
 from tensortap.core.config.values import AUTO
 from tensortap.core.format.segment import Column, Listed, Shard
 from tensortap.core.format.tensors import LOCATION_FIELDS
@@ -64,10 +64,15 @@ class Slot:
 class Selection:
     def __init__(self, collections: Sequence[Collection]) -> None:
         self._collections = [(2 << number, collection) for number, collection in enumerate(collections)]
-        self._schedules = {mode: [(bit, c.schedules[mode]) for bit, c in self._collections] for mode in ModeKeys}
+        self._schedules: dict[ModeKeys, dict[Schedule, int]] = {mode: {} for mode in ModeKeys}
+        for mode, sharing in self._schedules.items():
+            for bit, collection in self._collections:
+                sharing[collection.schedules[mode]] = sharing.get(collection.schedules[mode], 0) | bit
         self._followers = sum(bit for bit, collection in self._collections if collection.follows)
         #: The collections that are on the automatic schedule.
-        self.automatic = sum(bit for bit, schedule in self._schedules[ModeKeys.TRAIN] if schedule.interval == AUTO)
+        self.automatic = sum(
+            bit for bit, c in self._collections if any(s.interval == AUTO for s in c.schedules.values())
+        )
         self._slots: dict[str, Slot] = {}
         self._forms: dict[int, Form] = {ALWAYS: Form(full=True)}
 
@@ -89,7 +94,7 @@ class Selection:
 
     def due(self, mode: ModeKeys, step: int, sampled: bool) -> int:
         due = 0
-        for bit, schedule in self._schedules[mode]:
+        for schedule, bit in self._schedules[mode].items():
             if schedule.includes(step, sampled):
                 due |= bit
         return due and due | self._followers
@@ -97,6 +102,9 @@ class Selection:
     def that_may_hold(self, kinds: Iterable[Kind]) -> int:
         kinds = tuple(kinds)
         return sum(bit for bit, collection in self._collections if any(map(collection.may_hold, kinds)))
+
+    def that_ask_for(self, group: str) -> int:
+        return sum(bit for bit, collection in self._collections if group in groups_for(collection.statistics))
 
     def form(self, collections: int) -> Form:
         """What these collections ask for between them."""

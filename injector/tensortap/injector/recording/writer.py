@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from tensortap.injector.console import say
-from tensortap.injector.recording.draft import Step
+from tensortap.injector.recording.draft import ScalarStep, Step
 from tensortap.injector.recording.output import Output
 
 FLUSH_SECONDS = 2.0
@@ -29,7 +29,7 @@ class Writer:
 
     def __init__(self, output: Output, limit: int) -> None:
         self._output, self._limit = output, limit
-        self._queue: deque[tuple[Step, int] | dict[str, Any]] = deque()
+        self._queue: deque[tuple[Step | ScalarStep | dict[str, Any], int]] = deque()
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._submitted = self._written = self._woken_at = 0
         self._stuck_at: int | None = None
@@ -52,8 +52,15 @@ class Writer:
             self._woken_at = self._submitted
             self._wake.put(None)
 
+    def submit_scalars(self, step: ScalarStep) -> None:
+        if self._submitted - self._written > self._limit and not self._wait_for_room(_BYTES_PER_READING):
+            self._dropped += 1
+        else:
+            self._submitted += _BYTES_PER_READING
+            self._queue.append((step, _BYTES_PER_READING))
+
     def note(self, event: dict[str, Any]) -> None:
-        self._queue.append(event)
+        self._queue.append((event, 0))
 
     def close(self, status: str, reason: str) -> None:
         self._ending = status, reason
@@ -87,7 +94,7 @@ class Writer:
         flushed, dropped = time.monotonic(), 0
         while (ending := self._ending) is None or self._queue:
             if self._queue:
-                self._write(self._queue.popleft())
+                self._write(*self._queue.popleft())
             else:
                 with suppress(Empty):
                     self._wake.get(timeout=_DRAIN_SECONDS)
@@ -99,9 +106,12 @@ class Writer:
                 self._output.flush()
         self._output.close(*ending)
 
-    def _write(self, item: tuple[Step, int] | dict[str, Any]) -> None:
-        if isinstance(item, dict):
+    def _write(self, item: Step | ScalarStep | dict[str, Any], size: int) -> None:
+        if isinstance(item, tuple):
+            self._output.add_scalars(item)
+        elif isinstance(item, dict):
             self._output.note(item)
         else:
-            self._output.add(item[0])
-            self._written += item[1]
+            # With a backlog, the page cache is worth its cost: it takes in a burst faster than a slow disk does.
+            self._output.add(item, cached=2 * (self._submitted - self._written) > self._limit)
+        self._written += size

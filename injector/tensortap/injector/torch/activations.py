@@ -32,31 +32,14 @@ def _unit_axis(layer_type: str) -> int | None:
     return -1 if re.search("Linear|Conv1D|LayerNorm|RMSNorm|Embedding|Attention|RNN|LSTM|GRU", layer_type) else None
 
 
-class ActivationSlots:
-    def __init__(self, models: Models) -> None:
-        self.models = models
-        self._slots: weakref.WeakKeyDictionary[Layer, dict[tuple[bool, int, int], Slot]] = weakref.WeakKeyDictionary()
-
-    def get(self, layer: Layer, is_output: bool, call: int, index: int, outermost: bool, replayed: bool) -> Slot:
-        slots = self._slots.get(layer) or self._slots.setdefault(layer, {})
-        slot = slots.get((is_output, call, index))
-        if slot is None:
-            kinds = (Kind.MODEL_INPUT, Kind.MODEL_OUTPUT) if outermost else (Kind.LAYER_INPUT, Kind.LAYER_OUTPUT)
-            name = f"{layer.stem}{f'#{call}' if call > 1 else ''}_{'output' if is_output else 'input'}_{index}"
-            order = self.models.next_place() if call > 1 else layer.left if is_output else layer.entered
-            info = layer.info(name, kinds[is_output], order, replayed=replayed)
-            slot = slots[is_output, call, index] = self.models.slot(info)
-        return slot
-
-
 class Activations:
     """Reads each tensor on the spot, since an in-place operation may overwrite it next.
 
     One layer's output is usually the next one's input; it is read once. `first` is given for a model's first call.
     """
 
-    def __init__(self, outermost: Layer, slots: ActivationSlots, draft: Draft | None, first: Callee | None) -> None:
-        self._outermost, self._slots, self.draft, self._first = outermost, slots, draft, first
+    def __init__(self, outermost: Layer, models: Models, draft: Draft | None, first: Callee | None) -> None:
+        self._outermost, self._models, self.draft, self._first = outermost, models, draft, first
         self._calls: dict[Layer, int] = {}
         self._seen_for_real: Container[Layer] = ()
         self._axis: int | None = None
@@ -67,20 +50,20 @@ class Activations:
 
     def for_replay(self) -> Activations:
         """An observer for just the layers that this one did not see."""
-        replayed = Activations(self._outermost, self._slots, self.draft, None)
+        replayed = Activations(self._outermost, self._models, self.draft, None)
         replayed._seen_for_real = self._calls
         return replayed
 
     def enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls[layer] = self._calls.get(layer, 0) + 1
-        layer.entered = layer.entered or self._slots.models.next_place()
+        layer.entered = layer.entered or self._models.next_place()
         self._take(layer, False, (args, kwargs) if kwargs else args)
 
     def leave(self, layer: Layer, output: Any) -> None:
         if not layer.left:
             if layer is self._outermost:
-                self._slots.models.settle_order(layer.model, layer.path)
-            layer.left = self._slots.models.next_place()
+                self._models.settle_order(layer.model, layer.path)
+            layer.left = self._models.next_place()
         self._take(layer, True, output)
 
     def _take(self, layer: Layer, is_output: bool, value: Any) -> None:
@@ -94,7 +77,7 @@ class Activations:
         began = time.perf_counter()
         self._axis = _unit_axis(layer.type) or self._axis
         for index, tensor in enumerate(tensors_in(value)):
-            slot = self._slots.get(layer, is_output, call, index, layer is self._outermost, bool(self._seen_for_real))
+            slot = layer.slots.get((is_output, call, index)) or self._slot(layer, is_output, call, index)
             if (form := draft.form(slot)) is None:
                 continue
             # Inference tensors keep no version, so nothing tells whether one was overwritten.
@@ -105,3 +88,13 @@ class Activations:
             elif reading := draft.read(slot, tensor, form, (self._axis or 1) if tensor.ndim > 2 else -1):
                 self._read[id(tensor)] = weakref.ref(tensor), version, form, reading
         draft.seconds += time.perf_counter() - began
+
+    def _slot(self, layer: Layer, is_output: bool, call: int, index: int) -> Slot:
+        kinds = (
+            (Kind.MODEL_INPUT, Kind.MODEL_OUTPUT) if layer is self._outermost else (Kind.LAYER_INPUT, Kind.LAYER_OUTPUT)
+        )
+        name = f"{layer.stem}{f'#{call}' if call > 1 else ''}_{'output' if is_output else 'input'}_{index}"
+        order = self._models.next_place() if call > 1 else layer.left if is_output else layer.entered
+        info = layer.info(name, kinds[is_output], order, replayed=bool(self._seen_for_real))
+        slot = layer.slots[is_output, call, index] = self._models.slot(info)
+        return slot

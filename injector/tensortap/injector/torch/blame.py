@@ -81,7 +81,7 @@ class Investigator:
         flawed = [parameter.name for parameter in self._by_order() if flaws_of([parameter.tensor])]
         verdict.facts["flawed_weights"] = flawed[:_MOST_NAMES]
         verdict.facts["loss_is_finite"] = bad_pass is None
-        verdict.facts["loss_functions"] = sorted({stem for call in verdict.calls for stem, _ in call.terms})
+        verdict.facts["loss_functions"] = sorted({stem for call in verdict.calls for stem, _, _ in call.terms})
         return verdict
 
     def _by_replay(self, passes: list[Backward], feeding: list[Call], bad_loss: bool) -> Verdict:
@@ -100,7 +100,8 @@ class Investigator:
                     # The calls after this one are clean, so it is the code that uses this one's result.
                     facts = {"in_backward": True, "after": call.layer.stem if number else ""}
                     return Verdict("loss", None, True, one.calls, facts=facts)
-                if found := trace.first_in_backward():
+                found = trace.first_in_backward()
+                if found and (call.output_gradients or not self._is_spoilt_after(found.layer)):
                     return Verdict("backward", found.layer, True, one.calls, facts=found.facts)
         calls = passes[-1].calls
         if (
@@ -109,12 +110,15 @@ class Investigator:
             & ~Flaw.MINUS_INF
         ):
             return Verdict("loss")
+        bad, last = self._bad_gradients(), [p for p in self._by_order() if p.tensor.grad is not None][-1:]
+        if not bad_loss and bad[-1:] == last and not any(call.output_gradients for call in calls):
+            return Verdict("loss", facts={"in_backward": True, "after": ""})
         if bad_loss or _is_one_loss_function(passes[-1]):
             raise CannotReplay(
                 "The step came out finite when it was run again, so it depends on state outside the model."
             )
         # Every model is clean, so the gradient reached these parameters from the loss directly, as a penalty's does.
-        facts = {"in_backward": True, "parameters": [p.name for p in self._bad_gradients()[:_MOST_NAMES]]}
+        facts = {"in_backward": True, "parameters": [p.name for p in bad[:_MOST_NAMES]]}
         return Verdict("loss", facts=facts)
 
     def _trace(self, call: Call, backward: bool) -> Trace:
@@ -124,7 +128,7 @@ class Investigator:
         trace = Trace()
         with replaying(module, call.circumstances, call.args, call.kwargs) as (args, kwargs), torch.enable_grad():
             output = self._switch.watched(module, args, kwargs, trace, self._lanes.models.known)
-            if backward and call.reached:
+            if backward and (call.reached or call.is_routine):
                 trace.run_backward(tensors_in(output), call.output_gradients)
         return trace
 
@@ -140,6 +144,11 @@ class Investigator:
         facts = {"parameters": [parameter.name for parameter in reversed(bad[-_MOST_NAMES:])]}
         return Verdict("backward", bad[-1].layer if bad else None, exact=False, facts=facts)
 
+    def _is_spoilt_after(self, layer: Layer) -> bool:
+        """Whether the real pass had gone wrong before it got back to this layer."""
+        later = (p for p in self._bad_gradients() if p.layer is not None and p.layer.model is layer.model)
+        return any(parameter.weight.info.order > layer.left for parameter in later)
+
     def _bad_gradients(self) -> list[Parameter]:
         return [parameter for parameter in self._by_order() if flaws_of([parameter.tensor.grad])]
 
@@ -148,7 +157,7 @@ class Investigator:
 
 
 def _is_one_loss_function(backward: Backward) -> bool:
-    return any(value.item() == backward.loss for call in backward.calls for _, value in call.terms)
+    return any(value == backward.loss for call in backward.calls for _, value, _ in call.terms)
 
 
 def _labels(calls: list[Call]) -> dict[str, torch.Tensor]:

@@ -15,6 +15,8 @@ from tensortap.injector.torch.losses import UNNAMED
 from tensortap.injector.torch.models import Layer
 from tensortap.injector.torch.state import Circumstances, Habits
 
+#: A loss function's stem, its result (see `TorchOps.scalar`), and the type of that.
+Term = tuple[str, float | torch.Tensor, torch.dtype]
 _MOST_KEPT_GRADIENT_ELEMENTS = 4 << 20
 
 
@@ -22,9 +24,11 @@ class Callee:
     """A layer that the script calls directly: usually a whole model.
 
     Attributes:
+        called: The module that was last called: the layer's own, or a wrapper.
         fates: What the last call turned out to be part of, by whether gradients were on and the module was training.
         ends: The extremes of what each layer took and gave in the first call. A layer may give -inf by design.
         updated: Whether an update has followed that call.
+        has_company: Whether other calls have come between a routine call of it and the backward pass.
         fruitless: For each mode, the calls in a row after which no functional loss was seen.
     """
 
@@ -32,9 +36,10 @@ class Callee:
         self.habits, self.compiled = habits, compiled
         self.fates: dict[tuple[bool, bool], ModeKeys] = {}
         self.ends: list[tuple[tuple[str, bool], tuple[torch.Tensor, torch.Tensor]]] = []
-        self.updated = False
+        self.updated = self.has_company = False
         self.loss_stem = UNNAMED
         self.count = 0
+        self.called: weakref.ref[torch.nn.Module] | None = None
         self.fruitless = dict.fromkeys(ModeKeys, 0)
 
 
@@ -43,7 +48,8 @@ class Call:
 
     Attributes:
         draft, weights: The activations read during it, and the weights if it looked like evaluation.
-        terms: The losses computed from it, by stem.
+        is_routine: Whether it is taken to be training without being followed; see `routine`.
+        terms: The losses computed from it.
         labels: What those losses compared it with.
         reached: Whether a backward pass went through it.
         output_gradients: What that pass brought to each output.
@@ -56,9 +62,9 @@ class Call:
         self.circumstances: Circumstances | None = None
         self.draft: Draft | None = None
         self.weights: Draft | None = None
-        self.terms: list[tuple[str, torch.Tensor]] = []
+        self.terms: list[Term] = []
         self.labels: list[torch.Tensor] = []
-        self.reached = False
+        self.reached = self.is_routine = self.has_half_output = False
         self.output_gradients: dict[int, torch.Tensor] = {}
         self.outputs: list[weakref.ref[torch.Tensor]] = []
         self._graph: list[weakref.ref[_Arrival]] = []
@@ -70,7 +76,14 @@ class Call:
                 arrival = _Arrival(self, index, output.output_nr, in_backward)
                 node.register_prehook(arrival)
                 self.outputs.append(weakref.ref(output))
+                self.has_half_output |= output.dtype is torch.float16
                 self._graph.append(weakref.ref(arrival))
+
+    def follow_late(self, in_backward: Callable[[], bool]) -> None:
+        """For a routine call that turns out not to be. If its output is gone, it is still taken to be training."""
+        outputs, self.outputs = [output for kept in self.outputs if (output := kept()) is not None], []
+        self.follow(outputs, in_backward)
+        self.reached, self.is_routine = not outputs, False
 
     def may_be_reached(self) -> bool:
         """The autograd graph owns our hooks, so they are gone once it is."""

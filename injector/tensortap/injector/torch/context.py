@@ -13,6 +13,8 @@ from torch._C._dynamo import eval_frame
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_transforms, _jit_trace = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 _NOTHING = nullcontext()
 _FAKING = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 
@@ -24,20 +26,25 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def is_ordinary() -> bool:
+    """The usual case, and quick to tell: neither `is_tracing` nor `unobserved` has anything to do."""
+    return not (_dispatch_modes() or _function_modes() or _transforms() or _jit_trace() or torch.cuda._initialized)
+
+
 def is_tracing() -> bool:
     """Whether tensors are stand-ins, or our operations on them would end up in somebody's graph."""
-    return (
-        torch._C._functorch.maybe_current_level() is not None
-        or torch._C._get_tracing_state() is not None
+    return bool(
+        _transforms()
+        or _jit_trace()
         or torch.compiler.is_compiling()
-        or (torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _FAKING)))
+        or (_dispatch_modes() and any(map(torch._C._get_dispatch_mode, _FAKING)))
         or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
     )
 
 
 def unobserved() -> AbstractContextManager[object]:
     """Hides our operations from modes, such as those of FLOP counters and of selective checkpointing."""
-    if not (torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()):
+    if not (_dispatch_modes() or _function_modes()):
         return _NOTHING
     hidden = ExitStack()
     hidden.enter_context(_disable_current_modes())

@@ -30,6 +30,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_loss_module(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.loss._Loss):
+        return True
+    name = type(module).__name__.lower()
+    return ("loss" in name or "criterion" in name) and not any(
+        parameter.requires_grad for parameter in module.parameters()
+    )
+
+
 def is_compiled(top: nn.Module) -> bool:
     """Whether Dynamo runs some of it, as far as the modules show."""
     return any(type(m).__name__ == "OptimizedModule" or m._compiled_call_impl is not None for m in top.modules())

@@ -33,22 +33,22 @@ def attach(session: Session) -> ExitStack:
     entry = _Entry(session)
     with ExitStack() as undo:
         patch(undo, nn.Module, "__call__", entry.module_call)
-        patch(undo, torch.autograd, "backward", entry.backward)
+        patch(undo, torch.autograd, "backward", functools.partial(entry.passing_to, Tracker.backward))
         patch(undo, Optimizer, "__init__", entry.optimizer_init)
         patch(undo, Optimizer, "profile_hook_step", entry.step_wrapper)
-        patch(undo, torch.amp.GradScaler, "scale", entry.scale)
-        patch(undo, torch.amp.GradScaler, "step", entry.scaler_step)
+        patch(undo, torch.amp.GradScaler, "scale", functools.partial(entry.passing_to, Tracker.scale))
+        patch(undo, torch.amp.GradScaler, "step", functools.partial(entry.passing_to, Tracker.scaler_step))
         undo.callback(entry.stop)
         return undo.pop_all()
 
 
 @never_compiled
-def _outside_dynamo(method: Function, *details: Any, original: Function, args: Any, kwargs: Any) -> Any:
+def _outside_dynamo(hear: Function, original: Function, args: Any, kwargs: Any) -> Any:
     """In a compiled function, Dynamo compiles every frame that runs. Ours must not be; the original's must still be."""
     callback = set_eval_frame(None)
 
     @never_compiled
-    def run() -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         set_eval_frame(callback)
         try:
             return original(*args, **kwargs)
@@ -56,7 +56,7 @@ def _outside_dynamo(method: Function, *details: Any, original: Function, args: A
             set_eval_frame(None)
 
     try:
-        return method(*details, run)
+        return hear(run, args, kwargs)
     finally:
         set_eval_frame(callback)
 
@@ -74,7 +74,7 @@ class _Entry:
         os.register_at_fork(after_in_child=self._reset)
 
     def stop(self) -> None:
-        self._stopped, self._switch.handler = True, None
+        self._stopped, self._tracker, self._switch.handler = True, None, None
 
     def _reset(self) -> None:
         self._tracker, self._switch.handler = None, None if self._stopped else self._first_call
@@ -86,7 +86,7 @@ class _Entry:
             recorder = self._session.recorder()
             self._tracker = recorder.guard("PyTorch", Tracker, recorder, self._switch, self._optimizers)
             self._switch.handler = self._tracker.call if self._tracker else None
-        return None if self._stopped else self._tracker
+        return self._tracker
 
     def _first_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if next(nn.Module.parameters(module), None) is not None and (tracker := self._start()):
@@ -105,12 +105,12 @@ class _Entry:
 
         return __call__
 
-    def _through(self, original: Function, handle: Callable[..., Any]) -> Function:
-        """A wrapper that gives `handle` the tracker, the arguments, and a function that runs the original."""
+    def passing_to(self, method: Function, original: Function) -> Function:
+        """A wrapper that hands the original and its arguments to a method of the tracker."""
 
-        def heard(args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
-            tracker = self._tracker if self._tracker and not self._stopped else self._start()
-            return run() if tracker is None else handle(tracker, run, args, kwargs)
+        def hear(run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            tracker = self._tracker or self._start()
+            return run(*args, **kwargs) if tracker is None else method(tracker, run, args, kwargs)
 
         @never_compiled
         @functools.wraps(original)
@@ -118,40 +118,14 @@ class _Entry:
             if is_dynamo_compiling():
                 return original(*args, **kwargs)
             if get_eval_frame_callback() is None:
-                return heard(args, kwargs, functools.partial(original, *args, **kwargs))
-            return _outside_dynamo(heard, args, kwargs, original=original, args=args, kwargs=kwargs)
+                return hear(original, args, kwargs)
+            return _outside_dynamo(hear, original, args, kwargs)
 
         return wrapper
 
-    def backward(self, original: Function) -> Function:
-        def handle(tracker: Tracker, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            tracker.backward(args[0] if args else kwargs.get("tensors"), run)
-
-        return self._through(original, handle)
-
     def step_wrapper(self, profile_hook_step: Function) -> Function:
         """PyTorch passes each optimizer class's `step` through this, when the class is first instantiated."""
-
-        def handle(tracker: Tracker, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return tracker.step(args[0], any(map(callable, (*args[1:], *kwargs.values()))), run) if args else run()
-
-        return functools.wraps(profile_hook_step)(lambda step: self._through(profile_hook_step(step), handle))
-
-    def scale(self, original: Function) -> Function:
-        def handle(tracker: Tracker, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            scaled = run()
-            if args[0].is_enabled():
-                tracker.scaled(args[0], args[1] if len(args) > 1 else kwargs.get("outputs"), scaled)
-            return scaled
-
-        return self._through(original, handle)
-
-    def scaler_step(self, original: Function) -> Function:
-        def handle(tracker: Tracker, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
-            return tracker.scaler_step(optimizer, run) if args[0].is_enabled() and optimizer is not None else run()
-
-        return self._through(original, handle)
+        return functools.wraps(profile_hook_step)(lambda step: self.passing_to(Tracker.step, profile_hook_step(step)))
 
     def optimizer_init(self, original: Function) -> Function:
         optimizers = self._optimizers

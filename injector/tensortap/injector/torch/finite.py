@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from enum import IntFlag
 
 import torch
 
-from tensortap.injector.torch.models import Parameter
 from tensortap.injector.torch.plain import floating_values
 
 
@@ -29,33 +28,14 @@ def flaws_of(tensors: Iterable[torch.Tensor | None]) -> Flaw:
     return flaws
 
 
-def looks_finite(
-    parameters: Iterable[Parameter], gradients: bool, exempt: Container[Parameter], also: Iterable[torch.Tensor] = ()
-) -> bool:
-    """For the weights that have a gradient and are not exempt, their gradients, and any tensors given `also`.
-
-    It may be wrong only in saying no, when a sum overflows. It reads one number from a device, and on the CPU it makes
-    one pass: a dot product is not finite if either side is not.
-    """
-    total, rest = 0.0, list(also)
-    for parameter in parameters:
-        weight = parameter.tensor
-        gradient = weight.grad
-        if gradient is None:
-            continue
-        if parameter in exempt:
-            rest += [gradient] if gradients else []
-        elif not gradients:
-            rest.append(weight)
-        elif (
-            parameter.is_simple
-            and weight.is_cpu
-            and gradient.dtype is weight.dtype is torch.float32
-            and not gradient.is_sparse
-        ):
-            total += torch.dot(weight.data.ravel(), gradient.ravel()).item()
-        else:
-            rest += (weight, gradient)
+def look_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """One pass over each, and one number read from a device. It can be wrong only in saying no, if a sum overflows."""
+    total, rest = 0.0, []
+    for x in tensors:
+        if type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu and not x.is_sparse:
+            total += x.sum().item()
+        elif x is not None:
+            rest.append(x)
     return math.isfinite(total) and (not rest or _sums_are_finite(floating_values(rest)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch import discovery, losses
-from tensortap.injector.torch.activations import Activations, ActivationSlots
+from tensortap.injector.torch.activations import Activations
 from tensortap.injector.torch.calls import Call, Callee
 from tensortap.injector.torch.context import may_backpropagate
 from tensortap.injector.torch.evaluation import Evaluation
@@ -33,12 +33,11 @@ _MOST_FRUITLESS_WATCHES = 3
 
 
 class Forward:
-    """`train_due` gives the collections due at the TRAIN step that a call made now would be part of."""
+    """`train_due` is always the collections due at the TRAIN step that a call made now would be part of."""
 
-    def __init__(self, recorder: Recorder, models: Models, ops: TorchOps, train_due: Callable[[], int]) -> None:
-        self._recorder, self._models, self._ops, self._train_due = recorder, models, ops, train_due
+    def __init__(self, recorder: Recorder, models: Models, ops: TorchOps) -> None:
+        self._recorder, self._models, self._ops = recorder, models, ops
         self.names = losses.LossNames(models)
-        self.slots = ActivationSlots(models)
         self.evaluation = Evaluation(recorder, ops, self.names)
         self.watch = losses.FunctionalLossWatch(self._functional_loss)
         self.in_backward = False
@@ -50,22 +49,28 @@ class Forward:
         self.activations = may_hold(ACTIVATIONS)
         self._weights, self._losses = may_hold(PARAMETERS), may_hold([Kind.LOSS])
         self._labels = may_hold([Kind.LABEL, Kind.PREDICTION])
+        self.during_calls = self.activations | self._labels
 
-    def begin(self, layer: Layer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    def begin(
+        self, layer: Layer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train_due: int
+    ) -> Call | None:
         if self.pending:
+            if (first := self.pending[0]).is_routine:
+                first.follow_late(self._is_in_backward)
+                first.callee.has_company = True
             self._settle(layer)
             if len(self.pending) >= _MOST_PENDING:
                 return None
         callee = self._callees.get(layer)
         if callee is None:
             callee = self._callees[layer] = Callee(Habits(module), discovery.is_compiled(module))
-        callee.count += 1
+        callee.count, callee.called = callee.count + 1, weakref.ref(module)
         call = Call(layer, callee, may_backpropagate(), module.training)
         fate = call.fate
         due = 0 if fate is TRAIN else self.evaluation.due(layer)
         if fate is not EVAL or (call.with_grad and (call.training or layer.learns)):
-            due |= 0 if self._was_read(layer) else self._train_due()
-        if due & (self.activations | self._labels):
+            due |= 0 if self._was_read(layer) else train_due
+        if due & self.during_calls:
             call.draft = self._recorder.draft(due, self._ops)
         if call.with_grad:
             call.args, call.kwargs, call.circumstances = args, kwargs, Circumstances(module, callee.habits)
@@ -78,7 +83,7 @@ class Forward:
         wanted = draft is not None and draft.due & self.activations and not draft.shards_only
         first = call.callee if call.callee.count == 1 else None
         if wanted or first:
-            return Activations(call.layer, self.slots, draft if wanted else None, first)
+            return Activations(call.layer, self._models, draft if wanted else None, first)
         return None
 
     def end(self, call: Call, module: nn.Module, output: Any) -> None:
@@ -109,8 +114,10 @@ class Forward:
         for call in reversed(self.pending):
             if call.with_grad or not result.requires_grad:
                 if len(call.terms) < _MOST_PENDING:
-                    call.terms.append((stem, result.detach().mean() if result.ndim else result.detach().clone()))
-                    self._take_labels(call, stem, tensors_in(arguments))
+                    call.terms.append(
+                        (stem, self._ops.scalar(result.detach().mean() if result.ndim else result), result.dtype)
+                    )
+                    self._take_labels(call, stem, arguments)
                 return
 
     def take_reached(self) -> list[Call]:
@@ -203,12 +210,14 @@ class Forward:
         if isinstance(own, torch.Tensor) and type(own) in ORDINARY and not own.ndim:
             if call.callee.count == 1 and len(call.terms) == 1:
                 call.callee.loss_stem = losses.stem_of(own) if own.requires_grad else call.terms[0][0]
-            call.terms = [(stem, value) for stem, value in call.terms if stem != call.callee.loss_stem]
-            call.terms.append((call.callee.loss_stem, own.detach().clone()))
+            call.terms = [term for term in call.terms if term[0] != call.callee.loss_stem]
+            call.terms.append((call.callee.loss_stem, self._ops.scalar(own), own.dtype))
 
-    def _take_labels(self, call: Call, stem: str, given: list[torch.Tensor]) -> None:
-        if call.with_grad:
-            call.labels += [tensor for tensor in given[1:] if not tensor.requires_grad]
+    def _take_labels(self, call: Call, stem: str, arguments: Any) -> None:
+        given = tensors_in(arguments)
+        for tensor in given[1:] if call.with_grad else ():
+            if not tensor.requires_grad:
+                call.labels.append(tensor)
         if call.draft is not None and call.draft.due & self._labels:
             for kind, tensor in zip((Kind.PREDICTION, Kind.LABEL), given, strict=False):
                 call.draft.add(self.names.slot(stem, kind), tensor)

@@ -22,6 +22,7 @@ class Backward:
         lanes: The optimizers whose parameters it reached.
         scaler: The GradScaler by whose scale the gradients are still multiplied.
         in_closure: Whether it ran inside `optimizer.step`, so that nothing comes between it and the update.
+        gradients_are_finite: Whether their statistics, taken anyway, have shown that they are.
     """
 
     step: int
@@ -31,6 +32,10 @@ class Backward:
     lanes: list[Lane]
     scaler: torch.amp.GradScaler | None
     in_closure: bool
+    gradients_are_finite: bool
+
+
+NEVER = 1 << 62
 
 
 class Listener:
@@ -40,6 +45,14 @@ class Listener:
     """
 
     part: str
+
+    def next_needed(self, step: int) -> int:
+        """The first step, from this one on, that it must hear of even if it only repeats the step before.
+
+        Such a step has the same single call and batch size, the same parameters with gradients, which were cleared
+        before it, and a finite loss and gradients. See `routine`.
+        """
+        return step
 
     def before_backward(self) -> None:
         """The gradients are as the script left them."""

@@ -26,13 +26,6 @@ _PASSES_ON = re.compile(r"(Add|Mul|Div|Mean|Sum|ToCopy|Clone|View|Squeeze|Stack|
 _MOST_PROFILE_EVENTS = 1000
 
 
-def is_loss_module(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.loss._Loss):
-        return True
-    named_so = re.search("loss|criterion", type(module).__name__, re.IGNORECASE)
-    return bool(named_so) and not any(parameter.requires_grad for parameter in module.parameters())
-
-
 def mark(loss: torch.Tensor, stem: str) -> None:
     node: Any = loss.grad_fn
     if node is not None:
@@ -56,27 +49,23 @@ def stem_of(loss: torch.Tensor) -> str:
 class LossNames:
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._objectives: dict[tuple[str, ...], tuple[str, Slot]] = {}
+        self._objectives: dict[tuple[str, ...], Slot] = {}
+        #: The loss functions whose results are backpropagated as they are, and so are not saved again as terms.
+        self.objective_stems: set[str] = set()
         self._slots: dict[tuple[str, Kind], Slot] = {}
 
     def objective(self, optimizers: tuple[str, ...], loss: torch.Tensor | None) -> Slot:
         """The total that is backpropagated to these optimizers' parameters. Its first value settles its name."""
         if optimizers not in self._objectives:
             stem = UNNAMED if loss is None else stem_of(loss)
-            taken = {slot.info.name for _, slot in self._objectives.values()}
+            taken = {slot.info.name for slot in self._objectives.values()}
             name = numbered(stem, lambda stem: f"{stem}_output_0" not in taken) + "_output_0"
-            served = {slot.info.optimizer for _, slot in self._objectives.values()}
+            served = {slot.info.optimizer for slot in self._objectives.values()}
             optimizer = next((name for name in optimizers if name not in served), "".join(optimizers[:1]))
             info = TensorInfo(name, Kind.LOSS, "", "", stem, self._models.next_place(), "", optimizer, objective=True)
-            self._objectives[optimizers] = stem, self._models.slot(info)
-        return self._objectives[optimizers][1]
-
-    def rename(self, optimizer: str) -> None:
-        """A new optimizer has this name, and may come with another loss function."""
-        self._objectives = {key: named for key, named in self._objectives.items() if optimizer not in key}
-
-    def is_objective(self, stem: str) -> bool:
-        return any(stem == known for known, _ in self._objectives.values())
+            self._objectives[optimizers] = self._models.slot(info)
+            self.objective_stems.add(stem)
+        return self._objectives[optimizers]
 
     def slot(self, stem: str, kind: Kind = Kind.LOSS) -> Slot:
         """For the result of a loss function, or for the prediction or the label that it was given."""
@@ -105,25 +94,25 @@ class FunctionalLossWatch:
     def __init__(self, seen: Callable[[str, tuple[Any, ...], Any], None]) -> None:
         self._seen = seen
         self._stems = _functional_losses()
-        self._events_left = 0
+        self.events_left = 0
         self._hook = self._on_event
 
     def start(self) -> None:
         if sys.getprofile() is None:
-            self._events_left = _MOST_PROFILE_EVENTS
+            self.events_left = _MOST_PROFILE_EVENTS
             sys.setprofile(self._hook)
 
     @never_compiled
     def stop(self) -> None:
-        if self._events_left and sys.getprofile() is self._hook:
+        if self.events_left and sys.getprofile() is self._hook:
             sys.setprofile(None)
-        self._events_left = 0
+        self.events_left = 0
 
     @never_compiled
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
-        if self._events_left <= 1:
+        if self.events_left <= 1:
             sys.setprofile(None)
-        self._events_left -= 1
+        self.events_left -= 1
         if event == "return" and (code := frame.f_code) in self._stems and eval_frame.get_eval_frame_callback() is None:
             caller = frame.f_back
             if isinstance(result, torch.Tensor) and not (caller and caller.f_code in self._stems):

@@ -19,9 +19,9 @@ from torch import nn
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.injector.console import say
 from tensortap.injector.recording.recorder import Recorder
-from tensortap.injector.recording.selection import Slot
+from tensortap.injector.recording.selection import Slot, Target
 from tensortap.injector.torch import discovery
-from tensortap.injector.torch.plain import ORDINARY, is_distributed
+from tensortap.injector.torch.plain import is_distributed
 
 _SCAN_SHARE, _FREE_SCAN_SECONDS = 0.005, 1.0
 _MOST_ANNOUNCED = 8
@@ -43,7 +43,9 @@ class Layer:
         self.model, self.path, self.stem, self.module = model, path, stem, weakref.ref(module)
         self.type = discovery.class_name(module)
         self.entered = self.left = 0
-        self.learns = False
+        self.learns, self.is_loss = False, discovery.is_loss_module(module)
+        #: Those of its inputs and outputs, by whether it is an output, the number of the call, and the index.
+        self.slots: dict[tuple[bool, int, int], Slot] = {}
 
     def info(self, name: str, kind: Kind, order: int, **more: Any) -> TensorInfo:
         return TensorInfo(name, kind, self.model.name, self.path, self.type, order, **more)
@@ -55,7 +57,8 @@ class Parameter:
     def __init__(self, tensor: torch.Tensor, name: str, layer: Layer | None, models: Models) -> None:
         self.tensor, self.name, self.layer, self._models = tensor, name, layer, models
         self.optimizer = ""
-        self.is_simple = type(tensor) in ORDINARY and tensor.layout is torch.strided and tensor.is_contiguous()
+        #: See `ParameterReader._read`.
+        self.shortcuts: dict[tuple[Slot, int], Target | None] = {}
 
     @cached_property
     def weight(self) -> Slot:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch import blame
 from tensortap.injector.torch.calls import Call
-from tensortap.injector.torch.finite import flaws_of, looks_finite
+from tensortap.injector.torch.finite import flaws_of, look_finite
 from tensortap.injector.torch.incident import save_incident
-from tensortap.injector.torch.listener import Backward, Listener
+from tensortap.injector.torch.listener import NEVER, Backward, Listener
 from tensortap.injector.torch.models import Parameter
 from tensortap.injector.torch.ops import TorchOps
 from tensortap.injector.torch.optimizers import Lane, Lanes
@@ -27,10 +27,10 @@ _MOST_SKIPS = 8
 
 
 class NonFiniteWatch(Listener):
-    """The loss, the gradients and the weights are checked together after a backward pass: on a device, only the last.
+    """The loss and the gradients are checked after each backward pass; on a device, after the last of a step.
 
-    So an update that spoils the weights shows one step later, and is then traced back. While a shadow copy of the
-    weights is being kept, updates are also checked at once.
+    The weights are checked after an update while a shadow copy of them is kept, and with the gradients if they are
+    float16. Otherwise an update that spoils them shows in the next step's loss, and is traced back from there.
     """
 
     part = "the check for NaN"
@@ -41,66 +41,79 @@ class NonFiniteWatch(Listener):
         self._recorder, self._training, self._lanes, self._shadow, self._ops = recorder, training, lanes, shadow, ops
         self._investigator = blame.Investigator(switch, lanes, recorder.options.nan_replay)
         self._passes: list[Backward] = []
-        self._unchecked: list[Backward] = []
+        self._unchecked: list[torch.Tensor | None] = []
         self._expected = 1
         self._exempt: set[Parameter] = set()
         self._checked_updates: dict[Lane, int] = {}
-        self._recent: deque[tuple[int, float | torch.Tensor]] = deque(maxlen=32)
         self._skips, self._first_skip = 0, 0
         self._done = False
+
+    def next_needed(self, step: int) -> int:
+        return step if any(lane.has_float16 for lane in self._lanes.held) else NEVER
 
     def after_backward(self, backward: Backward, root: torch.Tensor | None) -> None:
         if self._done:
             return
-        self._unchecked.append(backward)
         self._passes = [*self._passes[-_MOST_PASSES:], backward] if backward.count > 1 else [backward]
-        if type(backward.loss) is float or backward.count >= self._expected or backward.in_closure:
-            self._check()
+        loss = backward.loss
+        if isinstance(loss, float):
+            self._check(math.isfinite(loss))
+            return
+        self._unchecked.append(loss)
+        if backward.count >= self._expected or backward.in_closure:
+            self._check(True)
 
     def before_update(self, lane: Lane, step: int) -> None:
         if self._unchecked:
-            self._check()
+            self._check(True)
 
     def after_update(self, lane: Lane, step: int, skipped: bool) -> None:
-        self._expected = self._passes[-1].count if self._passes else self._expected
-        self._skips, self._first_skip = (
-            (self._skips + 1, self._first_skip if self._skips else step) if skipped else (0, 0)
-        )
-        if not self._done and self._shadow.has(lane, step):
-            if not looks_finite(lane.parameters, False, self._exempt):
+        if self._done:
+            return
+        if self._passes:
+            self._expected = self._passes[-1].count
+        if not skipped:
+            self._skips = 0
+        else:
+            self._skips, self._first_skip = self._skips + 1, self._first_skip if self._skips else step
+        if self._shadow.last == (lane, step):
+            if not look_finite(self._weights(lane)):
                 self._check_update(lane, self._training.rounds.calls)
             self._checked_updates[lane] = step
 
     def finish(self) -> None:
         if self._unchecked:
-            self._check()
+            self._check(True)
         for lane in [*self._lanes.held, self._lanes.unheld]:
-            if not self._done and not looks_finite(lane.parameters, False, self._exempt):
+            if not self._done and not look_finite(self._weights(lane)):
                 self._check_update(lane, self._calls_of_last_update())
         # A script may raise on a bad loss, or a loss function on a bad input, before any backward pass.
         calls = [call for call in self._training.forward.pending if call.with_grad and call.training]
-        given = [tensor for call in calls for tensor in (*(value for _, value in call.terms), *call.labels)]
-        if not self._done and calls and (flaws_of(given) or blame.flawed_input(calls[0])):
+        bad_loss = any(not math.isfinite(value) for call in calls for _, value, _ in call.terms)
+        if not self._done and calls and (bad_loss or flaws_of(calls[-1].labels) or blame.flawed_input(calls[0])):
             step = self._recorder.steps_begun(ModeKeys.TRAIN)
-            passes = [Backward(step, 1, math.nan, calls, self._lanes.held, None, False)]
+            passes = [Backward(step, 1, math.nan, calls, self._lanes.held, None, False, False)]
             self._report(self._investigator.investigate(passes, calls), step, {})
 
-    def _check(self) -> None:
-        passes, self._unchecked = self._unchecked, []
-        last = passes[-1]
-        lanes = last.lanes or [self._lanes.unheld]
+    def _check(self, loss_is_finite: bool) -> None:
+        last, losses, self._unchecked = self._passes[-1], self._unchecked, []
+        lanes, tensors = last.lanes or [self._lanes.unheld], losses.copy()
         # Gradients that overflow under a scaler are routine: it skips the update and lowers the scale.
         gradients = last.scaler is None or (self._skips >= _MOST_SKIPS and last.scaler.get_scale() < 1)
-        fine, on_device = True, []
-        for backward in passes:
-            if type(backward.loss) is float:
-                fine = fine and math.isfinite(backward.loss)
-            elif isinstance(backward.loss, torch.Tensor):
-                on_device.append(backward.loss)
-            self._recent.append((backward.step, math.nan if backward.loss is None else backward.loss))
-        parameters = lanes[0].parameters if len(lanes) == 1 else [p for lane in lanes for p in lane.parameters]
-        if not (fine and looks_finite(parameters, gradients, self._exempt, on_device)):
-            self._look_closely(last, lanes, fine and not flaws_of(on_device), gradients)
+        for lane in lanes:
+            if gradients and not last.gradients_are_finite:
+                tensors += [parameter.tensor.grad for parameter in lane.parameters]
+            if lane.has_float16 or not lane.updates:
+                tensors += self._weights(lane)
+        if not (loss_is_finite and look_finite(tensors)):
+            self._look_closely(last, lanes, loss_is_finite and not flaws_of(losses), gradients)
+
+    def _weights(self, lane: Lane) -> list[torch.Tensor]:
+        return [
+            parameter.tensor.data
+            for parameter in lane.parameters
+            if parameter not in self._exempt and not is_lazy(parameter.tensor)
+        ]
 
     def _look_closely(self, last: Backward, lanes: list[Lane], loss_is_finite: bool, gradients: bool) -> None:
         for lane in self._lanes.held or lanes:
@@ -131,6 +144,6 @@ class NonFiniteWatch(Listener):
         self, verdict: blame.Verdict, step: int, weights: dict[Parameter, torch.Tensor], saved_at: int | None = None
     ) -> None:
         self._done, self._passes = True, []
-        verdict.facts["recent_losses"] = [(at, float(loss)) for at, loss in self._recent]
+        verdict.facts["recent_losses"] = [(at, float(loss)) for at, loss in self._training.recent_losses]
         saved_at = step if saved_at is None else saved_at
         save_incident(self._recorder, self._ops, self._lanes.models.live, verdict, step, saved_at, weights)

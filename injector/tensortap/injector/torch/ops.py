@@ -18,7 +18,7 @@ from tensortap.core.statistics import EMPTY, HISTOGRAM, fields_of, summarize
 from tensortap.injector.recording.draft import Deferred, Draft, Reading
 from tensortap.injector.recording.selection import Form, Slot
 from tensortap.injector.torch import summary
-from tensortap.injector.torch.plain import local_values, shard_of
+from tensortap.injector.torch.plain import ORDINARY, local_values, shard_of
 
 
 class Scaled(NamedTuple):
@@ -49,6 +49,18 @@ class TorchOps:
         return tensor.is_cpu
 
     def read(self, tensor: Any, form: Form, unit_axis: int) -> Reading:
+        if (
+            type(tensor) in ORDINARY
+            and tensor.dtype is torch.float32
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+            and self.is_immediate(tensor)
+            and tensor.numel()
+        ):
+            # Nearly every tensor on the CPU is such a one, and a small model has no time for the questions below.
+            x = tensor.data if tensor.requires_grad else tensor
+            fields: Sequence[float] | Deferred = summary.on_cpu(x, form.groups, unit_axis) if form.groups else ()
+            return Reading("float32", x.shape, fields, _copy(x) if form.full else None)
         factor = None
         if type(tensor) is Scaled:
             tensor, factor = tensor
@@ -73,11 +85,12 @@ class TorchOps:
         x = tensor if type(tensor) is torch.Tensor else local_values(tensor)
         return float(x.item()) if self.is_immediate(x) else summary.widened(x.detach()).reshape(()).clone()
 
-    def add_scalar(self, draft: Draft, slot: Slot, value: torch.Tensor | float) -> None:
-        if isinstance(value, torch.Tensor):
-            draft.add_scalar(slot, self.numbers(value.detach()), dtype_name(value.dtype))
-        else:
-            draft.add_scalar(slot, (value,))
+    def add_scalar(
+        self, draft: Draft, slot: Slot, value: torch.Tensor | float, dtype: torch.dtype = torch.float64
+    ) -> None:
+        if slot.collections & draft.due:
+            fields = self.numbers(value.detach()) if isinstance(value, torch.Tensor) else (value,)
+            draft.add_scalar(slot, fields, dtype_name(dtype))
 
     def _summarize(self, x: torch.Tensor, groups: tuple[str, ...], unit_axis: int) -> Sequence[float] | Deferred:
         zeros = 0

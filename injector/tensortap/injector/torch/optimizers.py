@@ -30,9 +30,11 @@ class Lane:
         self.name, self._optimizer = name, None if optimizer is None else weakref.ref(optimizer)
         self.parameters: list[Parameter] = []
         self.groups = self.updates = 0
-        self.first_seen = first_seen
+        self.first_seen, self.has_float16 = first_seen, False
         #: The last TRAIN step at which it was used; None before the first.
         self.last_step: int | None = None
+        #: The version of its last gradient as the last backward pass left it; -1 if that is not the step's true one.
+        self.gradient_version = -1
         self.rates: list[Slot] = []
 
     @property
@@ -54,8 +56,10 @@ class Lanes:
 
     def of(self, optimizer: Optimizer) -> Lane:
         self.keep_current()
-        lane = next((lane for lane in self.held if lane.optimizer is optimizer), None)
-        if lane is None:
+        for lane in self.held:
+            if lane.optimizer is optimizer:
+                break
+        else:
             lane = self._add(optimizer, taking_over=True)
         if lane.groups != len(optimizer.param_groups):
             self.refresh()
@@ -68,14 +72,12 @@ class Lanes:
     def parameters(self) -> list[Parameter]:
         return list(dict.fromkeys(parameter for lane in (*self.held, self.unheld) for parameter in lane.parameters))
 
-    def beside(self, lane: Lane, called: set[Model]) -> list[Parameter]:
-        """The parameters that no optimizer holds, in the models that a lane trains or that were called with them."""
+    def with_frozen(self, lane: Lane, called: set[Model]) -> list[Parameter]:
+        """A lane's parameters, and those that no optimizer holds in its models or in the ones called with them."""
         if not self.unheld.parameters:
-            return []
+            return lane.parameters
         models = called | {parameter.layer.model for parameter in lane.parameters if parameter.layer}
-        return [
-            parameter for parameter in self.unheld.parameters if parameter.layer and parameter.layer.model in models
-        ]
+        return lane.parameters + [p for p in self.unheld.parameters if p.layer and p.layer.model in models]
 
     def has_anything(self) -> bool:
         return bool(self.held or self._created or self.models.live)
@@ -110,6 +112,7 @@ class Lanes:
             tensors = held_by(optimizer) if (optimizer := lane.optimizer) is not None else []
             parameters = [owned.get(id(tensor)) or self._loose_parameter(tensor) for tensor in tensors]
             lane.parameters = lane.parameters if parameters == lane.parameters else parameters
+            lane.has_float16 = any(tensor.dtype is torch.float16 for tensor in tensors)
             for parameter in lane.parameters:
                 parameter.optimizer = lane.name
                 rest.pop(id(parameter.tensor), None)

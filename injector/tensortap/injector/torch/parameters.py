@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 
@@ -10,15 +11,18 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
 from tensortap.core.kinds import PARAMETERS, Kind
+from tensortap.core.statistics import GROUPS
 from tensortap.injector.recording.draft import Draft, Reading, Unreadable
-from tensortap.injector.recording.selection import Selection
+from tensortap.injector.recording.selection import Form, Selection, Slot
 from tensortap.injector.torch.models import Parameter
 from tensortap.injector.torch.ops import Scaled, TorchOps, dtype_name
-from tensortap.injector.torch.plain import local_values, shard_of
-from tensortap.injector.torch.summary import widened
+from tensortap.injector.torch.plain import ORDINARY, is_distributed, local_values, shard_of
+from tensortap.injector.torch.summary import CPU_PIECE, cpu_moments, widened
 
 #: An update is measured on this many elements of each parameter, so that no weight has to be copied whole.
 SAMPLED_ELEMENTS = 512
+_MOMENTS = Form(("moments",))
+_SUM = GROUPS["moments"].index("sum")
 
 
 class ParameterReader:
@@ -26,22 +30,42 @@ class ParameterReader:
         self._ops = ops
         self.weights = selection.that_may_hold(PARAMETERS)
         self.gradients = selection.that_may_hold([Kind.GRADIENT])
+        self.updates = selection.that_ask_for("update")
         self.states = selection.that_may_hold([Kind.OPTIMIZER_STATE])
 
     def read_weights(self, draft: Draft, parameters: Iterable[Parameter]) -> None:
         began = time.perf_counter()
-        for parameter in parameters:
+        for parameter in _ours(draft, parameters):
             # A tensor that is in no model and gets no gradient is a left-over, such as a head that was replaced.
-            if (parameter.layer or parameter.tensor.grad is not None) and _is_ours(draft, parameter):
-                draft.add(parameter.weight, parameter.tensor)
+            if parameter.layer or parameter.tensor.grad is not None:
+                self._read(draft, parameter, parameter.weight, parameter.tensor)
         draft.seconds += time.perf_counter() - began
 
-    def read_gradients(self, draft: Draft, parameters: Iterable[Parameter], unscale: torch.Tensor | None) -> None:
+    def read_gradients(self, draft: Draft, parameters: Iterable[Parameter], unscale: torch.Tensor | None) -> bool:
+        """Returns whether the statistics show all of them to be finite."""
         began = time.perf_counter()
-        for parameter in parameters:
-            if (gradient := parameter.tensor.grad) is not None and _is_ours(draft, parameter):
-                draft.add(parameter.gradient, gradient if unscale is None else Scaled(gradient, unscale))
+        total = math.nan if draft.shards_only else 0.0
+        for parameter in _ours(draft, parameters):
+            if (gradient := parameter.tensor.grad) is not None:
+                if unscale is None:
+                    reading = self._read(draft, parameter, parameter.gradient, gradient)
+                else:
+                    reading = draft.add(parameter.gradient, Scaled(gradient, unscale))
+                total += reading.fields[_SUM] if reading and type(reading.fields) is list else math.nan
         draft.seconds += time.perf_counter() - began
+        return math.isfinite(total)
+
+    def _read(self, draft: Draft, parameter: Parameter, slot: Slot, x: torch.Tensor) -> Reading | None:
+        """Goes straight to the moments where that is all there is to do. The long way would cost as much again."""
+        key = slot, draft.due
+        if (target := parameter.shortcuts.get(key)) and x.dtype is torch.float32 and x.is_cpu and not x.is_sparse:
+            reading = draft.readings[target] = Reading("float32", x.shape, cpu_moments(x.data.ravel()))
+            return reading
+        if key not in parameter.shortcuts:
+            is_plain = type(x) in ORDINARY and x.layout is torch.strided and self._ops.is_immediate(x)
+            fits = is_plain and draft.form(slot) == _MOMENTS and 0 < x.numel() <= CPU_PIECE
+            parameter.shortcuts[key] = slot.target("float32", x.ndim, _MOMENTS.groups, False, None) if fits else None
+        return draft.add(slot, x)
 
     def read_state(self, draft: Draft, optimizer: Optimizer, parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:
@@ -53,23 +77,17 @@ class ParameterReader:
     def before_update(self, draft: Draft, parameters: Iterable[Parameter]) -> list[UpdateSample]:
         began = time.perf_counter()
         by_device: dict[torch.device, list[Parameter]] = {}
-        for parameter in parameters:
+        for parameter in _ours(draft, parameters):
             form = draft.form(parameter.weight)
-            if (
-                form
-                and form.update
-                and parameter.layer
-                and _is_ours(draft, parameter)
-                and _can_sample(parameter.tensor)
-            ):
+            if form and form.update and parameter.layer and _can_sample(parameter.tensor):
                 by_device.setdefault(parameter.tensor.device, []).append(parameter)
         samples = [UpdateSample(group, self._ops) for group in by_device.values()]
         draft.seconds += time.perf_counter() - began
         return samples
 
 
-def _is_ours(draft: Draft, parameter: Parameter) -> bool:
-    return not draft.shards_only or hasattr(parameter.tensor, "placements")
+def _ours(draft: Draft, parameters: Iterable[Parameter]) -> Iterable[Parameter]:
+    return [p for p in parameters if is_distributed(p.tensor)] if draft.shards_only else parameters
 
 
 def _can_sample(tensor: torch.Tensor) -> bool:

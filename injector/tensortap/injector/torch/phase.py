@@ -10,7 +10,7 @@ from tensortap.injector.torch.calls import Call
 from tensortap.injector.torch.evaluation import add_terms
 from tensortap.injector.torch.losses import LossNames
 from tensortap.injector.torch.models import Model
-from tensortap.injector.torch.ops import TorchOps, dtype_name
+from tensortap.injector.torch.ops import TorchOps
 
 _MOST_CALLS = 256
 
@@ -30,9 +30,8 @@ class Phase:
 
     def add_calls(self, calls: list[Call]) -> None:
         self.calls += calls
-        for call in self.calls[_MOST_CALLS:]:
-            call.release()
-        del self.calls[_MOST_CALLS:]
+        while len(self.calls) > _MOST_CALLS:
+            self.calls.pop().release()
 
     def add_loss(self, slot: Slot, value: float | torch.Tensor, dtype: torch.dtype) -> None:
         so_far = self.losses.get(slot)
@@ -44,7 +43,9 @@ class Phase:
     def hand_to(self, step: Step, names: LossNames, ops: TorchOps) -> None:
         terms = []
         for call in self.calls:
-            terms += [term for term in call.terms if not names.is_objective(term[0])]
+            for term in call.terms:
+                if term[0] not in names.objective_stems:
+                    terms.append(term)
             call.callee.updated = True
             if call.draft is not None:
                 step.absorb(call.draft)
@@ -52,8 +53,6 @@ class Phase:
         for draft in self.drafts:
             step.absorb(draft)
         for slot, (value, dtype) in self.losses.items():
-            if slot.collections & step.draft.due:
-                fields = (value,) if isinstance(value, float) else ops.numbers(value)
-                step.draft.add_scalar(slot, fields, dtype_name(dtype))
+            ops.add_scalar(step.draft, slot, value, dtype)
         if terms:
             add_terms(step.draft, terms, names, ops)

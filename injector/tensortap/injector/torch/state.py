@@ -77,6 +77,13 @@ class Circumstances:
                 value = getattr(module.get_submodule(path), name, None)
                 self.attributes[path, name] = value.detach().clone() if isinstance(value, torch.Tensor) else value
 
+    @classmethod
+    def of(cls, rng: torch.Tensor) -> Circumstances:
+        """Those of a call that depended on nothing but PyTorch's generator for the CPU."""
+        circumstances = cls()
+        circumstances.rng, circumstances.outside_rng, circumstances.autocast = rng, None, {}
+        return circumstances
+
     def set_generators(self) -> None:
         torch.default_generator.set_state(self.rng)
         if self.cuda_rng is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 24
 _SMALLEST, _LARGEST = 1e-15, 1e15
 #: When the mean holds more than this share of the sum of squares, subtracting it would cancel too many digits.
 _MEAN_SHARE = 0.5
+_LEAST_SCRATCH = 1 << 14
 
 
 def pieces(x: torch.Tensor, most: int, keep_axis: int | None = None) -> Iterator[torch.Tensor]:
@@ -71,8 +73,10 @@ def _cpu_piece(
     if x.dtype is not torch.float32 and x.dtype is not torch.float64:
         x = x.abs() if x.is_complex() else x.float() if x.is_floating_point() else x.double()
         x = x.float() if x.dtype is torch.float16 else x
-    flat = x if x.ndim == 1 else x.reshape(-1)
-    fields = _cpu_moments(flat)
+    flat = x if x.ndim == 1 else x.ravel()
+    fields = cpu_moments(flat)
+    if len(groups) == 1:
+        return fields
     low, high, zeros = fields[0], fields[1], float(flat.numel())
     for group in groups[1:]:
         if group == "zeros":
@@ -81,13 +85,14 @@ def _cpu_piece(
         elif group == "units":
             fields += _cpu_units(x, unit_axis, low, high, zeros) if alone else (0.0, 0.0)
         elif group == "l1" and max(-low, high) < _LARGEST:
-            fields.append(fields[2] if low >= 0 else flat.abs().sum().item())
+            room = _scratch_like(flat) if flat.dtype is torch.float32 else None
+            fields.append(fields[2] if low >= 0 else torch.abs(flat, out=room).sum().item())
         else:
             fields += torch.stack(_group(group, flat.double(), span)).tolist()
     return fields
 
 
-def _cpu_moments(flat: torch.Tensor) -> list[float]:
+def cpu_moments(flat: torch.Tensor) -> list[float]:
     least, most = torch.aminmax(flat)
     low, high, count = least.item(), most.item(), flat.numel()
     if not _SMALLEST < (high if high > -low else -low) < _LARGEST:  # also true of NaN
@@ -113,9 +118,22 @@ def _cpu_units(x: torch.Tensor, unit_axis: int, low: float, high: float, zeros: 
     return dead, sum(_near_ends(piece, floor).item() for piece in pieces(x, CPU_PIECE)) / count
 
 
+def _scratch_like(x: torch.Tensor) -> torch.Tensor:
+    """Fresh memory of this size would cost more in page faults than the work done in it."""
+    if not x.is_cpu or not _LEAST_SCRATCH < x.numel() <= CPU_PIECE:
+        return torch.empty(x.shape, dtype=torch.float32, device=x.device)
+    return _scratch()[: x.numel()].view(x.shape)
+
+
+@cache
+def _scratch() -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(CPU_PIECE, dtype=torch.float32, device="cpu")
+
+
 def _is_nonzero(x: torch.Tensor) -> torch.Tensor:
-    """As float32, which PyTorch compares and sums several times faster than bool."""
-    return torch.ne(x, 0, out=torch.empty_like(x, dtype=torch.float32))
+    """As float32, which PyTorch compares and sums several times faster than bool. Good until the next call."""
+    return torch.ne(x, 0, out=_scratch_like(x))
 
 
 def _near_ends(x: torch.Tensor, floor: float | torch.Tensor) -> torch.Tensor:
@@ -127,7 +145,9 @@ def _dead_units(x: torch.Tensor, unit_axis: int, most: int) -> torch.Tensor:
     x = torch.atleast_1d(x)
     axis = unit_axis % x.ndim
     others = [dim for dim in range(x.ndim) if dim != axis]
-    counts = [_is_nonzero(piece).sum(others) if others else _is_nonzero(piece) for piece in pieces(x, most, axis)]
+    counts = [
+        _is_nonzero(piece).sum(others) if others else _is_nonzero(piece).clone() for piece in pieces(x, most, axis)
+    ]
     active = counts[0] if len(counts) == 1 else torch.stack(counts).sum(0)
     return widened(active < DEAD_BELOW * (x.numel() // x.shape[axis])).mean()
 

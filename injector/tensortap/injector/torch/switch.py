@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from torch import nn
 
 from tensortap.injector.torch import context
-from tensortap.injector.torch.losses import is_loss_module
+from tensortap.injector.torch.discovery import is_loss_module
 from tensortap.injector.torch.models import Layer
 
 Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+Guard = Callable[..., Any]
+
+
+def _unguarded(part: str, work: Callable[..., Any], *details: Any) -> Any:
+    return work(*details)
+
+
+def _unobserved(guard: Guard, *details: Any) -> Any:
+    with context.unobserved():
+        return guard(*details)
 
 
 class Observer(Protocol):
@@ -48,30 +59,31 @@ class Switch:
         observer: Observer,
         identify: Callable[[nn.Module], Layer | None],
         on_loss: Callable[[nn.Module, Any, Any], None] | None = None,
+        guard: Guard = _unguarded,
     ) -> Any:
         """Runs a module, and shows the observer each known layer that runs in it."""
         thread, current = threading.get_ident(), None
 
         def handle(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             nonlocal current
-            if threading.get_ident() != thread or context.is_tracing():
+            ordinary = context.is_ordinary()
+            if threading.get_ident() != thread or (not ordinary and context.is_tracing()):
                 return self.run(module, *args, **kwargs)
-            if on_loss is not None and is_loss_module(module):
+            layer = identify(module)
+            if on_loss is not None and (is_loss_module(module) if layer is None else layer.is_loss):
                 output = self.unwatched(module, args, kwargs)
                 on_loss(module, (args, kwargs), output)
                 return output
-            layer = identify(module)
             if layer is None or layer is current:  # a wrapper, such as DDP, and what it wraps are one layer
                 return self.run(module, *args, **kwargs)
-            with context.unobserved():
-                observer.enter(layer, args, kwargs)
+            tell = guard if ordinary else partial(_unobserved, guard)
+            tell("activations", observer.enter, layer, args, kwargs)
             parent, current = current, layer
             try:
                 output = self.run(module, *args, **kwargs)
             finally:
                 current = parent
-            with context.unobserved():
-                observer.leave(layer, output)
+            tell("activations", observer.leave, layer, output)
             return output
 
         outer, self.handler = self.handler, handle

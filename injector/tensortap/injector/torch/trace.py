@@ -115,12 +115,12 @@ class Trace:
         return self._in_backward
 
     def run_backward(self, outputs: list[torch.Tensor], gradients: Mapping[int, torch.Tensor]) -> None:
-        """From the gradients that the real pass brought or, if they were too large to keep, from ones."""
+        """From the gradients that the real pass brought or, if those were not kept, from some of the usual size."""
         used = {n: output for n, output in enumerate(outputs) if output.grad_fn and (n in gradients or not gradients)}
         if not used or flaws_of(gradients.values()):
             return
         nodes = {node: None for output in used.values() for node in nodes_of(output)}
-        seeds = [gradients[n] if n in gradients else torch.ones_like(output) for n, output in used.items()]
+        seeds = [gradients[n] if n in gradients else _made_up_gradient(output) for n, output in used.items()]
         leaves = list({id(leaf): leaf for output in used.values() for leaf in leaves_of(output)}.values())
         hooks = [
             node.register_hook(partial(self._passed, node.name(), node._sequence_nr()))
@@ -145,6 +145,11 @@ class Trace:
                 "dtype": visit.dtype,
             }
             self._in_backward = Origin(visit.layer, facts=facts)
+
+
+def _made_up_gradient(output: torch.Tensor) -> torch.Tensor:
+    """Not a constant, which a softmax or a normalisation would turn into zeros."""
+    return torch.randn_like(output) / max(1, output.numel())
 
 
 def _next_node() -> int:

@@ -18,20 +18,20 @@ from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch import context, probes
 from tensortap.injector.torch.activations import Activations
 from tensortap.injector.torch.calls import Call
+from tensortap.injector.torch.discovery import is_loss_module
 from tensortap.injector.torch.last_step import LastStep
-from tensortap.injector.torch.losses import is_loss_module
 from tensortap.injector.torch.nonfinite import NonFiniteWatch
 from tensortap.injector.torch.ops import TorchOps
 from tensortap.injector.torch.optimizers import Lanes
 from tensortap.injector.torch.replay import CannotReplay, replaying
+from tensortap.injector.torch.routine import Routine
 from tensortap.injector.torch.scaling import Scaling
 from tensortap.injector.torch.shadow import Shadow
-from tensortap.injector.torch.switch import Switch
+from tensortap.injector.torch.switch import Guard, Switch
 from tensortap.injector.torch.training import Training
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Guard = Callable[..., Any]
 _FORWARD, _LOSSES, _TRAINING = "calls of models", "loss modules", "training steps"
 
 
@@ -45,10 +45,11 @@ class Tracker:
         self._lanes = Lanes(recorder, optimizers)
         self._training = training = Training(recorder, self._lanes, ops)
         self._forward = training.forward
+        self._routine = Routine(recorder, training, self._lanes, switch, ops, self.call)
         shadow = Shadow()
         training.listen(NonFiniteWatch(recorder, training, self._lanes, switch, shadow, ops))
         training.listen(shadow)
-        training.listen(LastStep(recorder, training.reader, shadow, ops))
+        training.listen(LastStep(recorder, training, self._lanes, shadow, ops))
         for listener in probes.listeners(recorder, self._lanes):
             training.listen(listener)
         self._thread, self._thread_id = current_thread(), get_ident()
@@ -67,44 +68,55 @@ class Tracker:
             output = switch.unwatched(module, args, kwargs)
             guard(_LOSSES, forward.loss, call, (args, kwargs) if kwargs else args, output)
             return output
-        if call.is_routine or (observer := forward.observer(call)) is None:
+        if (observer := forward.observer(call)) is None:
             output = switch.unwatched(module, args, kwargs)
         else:
-            guarded = _Guarded(observer, self._recorder)
-            output = switch.watched(module, args, kwargs, guarded, self._lanes.models.known, self._inner_loss)
+            known = self._lanes.models.known
+            output = switch.watched(module, args, kwargs, observer, known, self._inner_loss, self._recorder.guard)
             self._recorder.guard("activations", self._complete, call, observer, module, args, kwargs)
         guard(_FORWARD, forward.end, call, module, output)
         return output
 
     def backward(self, run: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
         switch, forward, training = self._switch, self._forward, self._training
-        if forward.in_backward or (guard := self._enter(True)) is None or (self._in_step and training.is_repeating()):
+        if forward.in_backward or (self._in_step and training.is_repeating()):
             return run(*args, **kwargs)
         root = args[0] if args else kwargs.get("tensors")
         if not isinstance(root, torch.Tensor):
             root = root[0] if isinstance(root, tuple | list) and len(root) == 1 else None
             root = root if isinstance(root, torch.Tensor) else None
-        guard(_TRAINING, training.before_backward, root)
+        guard: Guard | None
+        after: tuple[Any, ...]
+        if (pattern := self._routine.pattern) and self._routine.takes_backward(pattern, root):
+            guard, after = self._recorder.guard, (self._routine.after_backward, pattern, root)
+        elif (guard := self._enter(True)) is not None:
+            guard(_TRAINING, training.before_backward, root)
+            after = training.after_backward, root, None
+        else:
+            return run(*args, **kwargs)
         # Checkpointing runs layers again in here; those are no new calls.
         handler, switch.handler, forward.in_backward = switch.handler, None, True
         try:
             run(*args, **kwargs)
         finally:
             switch.handler, forward.in_backward = handler, False
-        return guard(_TRAINING, training.after_backward, root)
+        guard(_TRAINING, *after)
+        return None
 
     def step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        pattern = self._routine.pattern if len(args) == 1 and not kwargs else None
+        if pattern is not None and self._recorder.guard(_TRAINING, self._routine.update, pattern, args[0]):
+            return self._run_step(run, args, kwargs)
         # A subclass or a wrapper calls another `step` inside its own.
         if self._in_step or not args or (guard := self._enter(True)) is None:
             return run(*args, **kwargs)
         has_closure = bool(len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
         guard(_TRAINING, self._training.before_update, args[0], has_closure)
-        self._in_step, self._stepped = True, True
         try:
-            return run(*args, **kwargs)
+            return self._run_step(run, args, kwargs)
         finally:
-            self._in_step = False
             guard(_TRAINING, self._training.after_update, False)
+            guard(_TRAINING, self._routine.consider)
 
     def scaler_step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """An update that a GradScaler skips is a step too, though the optimizer never hears of it."""
@@ -122,6 +134,13 @@ class Tracker:
             self._training.scaling = guard("the loss scale", Scaling, args[0], loss, scaled)
         return scaled
 
+    def _run_step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        self._in_step, self._stepped = True, True
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._in_step = False
+
     def _enter(self, trains: bool) -> Guard | None:
         """The failure boundary to do our work in, or None if this call is not ours to follow."""
         if get_ident() != self._thread_id:
@@ -132,6 +151,8 @@ class Tracker:
         self._trained |= trains
         if self._forward.watch.events_left:
             self._forward.watch.stop()
+        if self._routine.pattern is not None and not context.is_tracing():
+            self._guard_unobserved(_TRAINING, self._routine.stand_aside)
         if context.is_ordinary():
             return self._recorder.guard
         return None if context.is_tracing() else self._guard_unobserved
@@ -145,8 +166,6 @@ class Tracker:
         training = self._training
         if self._in_step and training.is_repeating():
             return None
-        if training.tripwire is None and (call := self._forward.begin_routine(module, args, kwargs, training.due)):
-            return call
         if is_loss_module(module):
             return type(module).__name__
         if (layer := self._lanes.models.locate(module)) is None:
@@ -181,15 +200,5 @@ class Tracker:
     def _finish(self) -> None:
         self._forward.watch.stop()
         self._switch.handler = None
+        self._guard_unobserved(_TRAINING, self._routine.stand_aside)
         self._guard_unobserved(_TRAINING, self._training.finish)
-
-
-class _Guarded:
-    def __init__(self, observer: Activations, recorder: Recorder) -> None:
-        self._observer, self._guard = observer, recorder.guard
-
-    def enter(self, *details: Any) -> None:
-        self._guard("activations", self._observer.enter, *details)
-
-    def leave(self, *details: Any) -> None:
-        self._guard("activations", self._observer.leave, *details)

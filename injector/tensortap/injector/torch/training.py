@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from tensortap.injector.torch.listener import Backward, Listener
 from tensortap.injector.torch.ops import TorchOps
 from tensortap.injector.torch.optimizers import Lane, Lanes
 from tensortap.injector.torch.parameters import ParameterReader, UpdateSample
+from tensortap.injector.torch.pattern import Pattern, gradient_pattern, pattern_of
 from tensortap.injector.torch.phase import Phase
 from tensortap.injector.torch.rounds import Rounds
 from tensortap.injector.torch.scaling import Scaling
@@ -48,37 +51,58 @@ class Training:
         self._recorder, self._lanes, self._ops = recorder, lanes, ops
         self.reader = ParameterReader(recorder.selection, ops)
         self.rounds = Rounds(recorder, ops)
-        self.forward = Forward(recorder, lanes.models, ops, lambda: self._due)
+        self.forward = Forward(recorder, lanes.models, ops)
         self.phase = Phase()
         self.update: Update | None = None
         self.scaling: Scaling | None = None
-        self._due = self.rounds.due()
+        self.due = self.rounds.due()
         self._gradients: dict[Lane, Draft] = {}
         self._marks: dict[Lane, list[tuple[int, int]]] = {}
-        self._tripwire: Tripwire | None = None
+        self.tripwire: Tripwire | None = None
+        self._stepping = False
+        self.recent_losses: deque[tuple[int, float | torch.Tensor]] = deque(maxlen=32)
+        self._listeners: list[Listener] = []
+        self._simple: tuple[Phase, list[bool]] | None = None
         self._dry_runs: list[Phase] = []
         self._hearing: dict[str, list[tuple[str, Callable[..., None]]]] = {}
 
     def listen(self, listener: Listener) -> None:
+        self._listeners.append(listener)
         for event in ("before_backward", "after_backward", "before_update", "after_update", "finish"):
             if getattr(type(listener), event) is not getattr(Listener, event):
                 self._hearing.setdefault(event, []).append((listener.part, getattr(listener, event)))
+
+    def next_needed(self, step: int) -> int:
+        """The first step, from this one on, that has to be followed in full."""
+        needed = -(-step // _REFRESH_EVERY) * _REFRESH_EVERY
+        for listener in self._listeners:
+            if needed > step:
+                needed = min(needed, self._recorder.guard(listener.part, listener.next_needed, step) or needed)
+        return needed
+
+    def pattern(self) -> Pattern | None:
+        """That of the step which has just ended, if it was simple."""
+        simple, self._simple = self._simple, None
+        if simple is None or self.rounds.step is not None:
+            return None
+        return pattern_of(*simple, self._lanes, self.forward.names.objective_stems)
 
     def is_repeating(self) -> bool:
         """Whether an optimizer such as LBFGS has moved the weights and is running its closure again."""
         return self.update is not None and self.update.prepared and _version(self.update.lane) != self.update.version
 
     def check_for_update_by_hand(self) -> None:
-        if self._tripwire is not None and self._tripwire.has_tripped():
+        if self.tripwire is not None and self.tripwire.has_tripped():
             self._updated_by_hand()
 
     def before_backward(self, root: torch.Tensor | None) -> None:
         lanes = self._lanes
-        self.check_for_update_by_hand()
-        if root is not None and not lanes.has_anything():
+        if self.tripwire is not None:
+            self.check_for_update_by_hand()
+        if not lanes.held and root is not None and not lanes.has_anything():
             leaves = leaves_of(root)
             if not lanes.are_loose(leaves):
-                if self._tripwire is not None:  # the script makes new tensors instead of changing the old
+                if self.tripwire is not None:  # the script makes new tensors instead of changing the old
                     self._updated_by_hand()
                 lanes.adopt(leaves)
         if len(lanes.held) > 1:
@@ -87,7 +111,8 @@ class Training:
             self.phase = Phase()  # the script threw those gradients away
         self._tell("before_backward")
 
-    def after_backward(self, root: torch.Tensor | None) -> None:
+    def after_backward(self, root: torch.Tensor | None, gradients: Draft | None = None) -> None:
+        """`gradients` are given when this is told late, and they were read at the time."""
         lanes, phase = self._lanes, self.phase
         scaling, self.scaling = self.scaling, None
         lanes.keep_current()
@@ -95,35 +120,48 @@ class Training:
         if len(reached) > 1:
             reached = [lane for lane in reached if _gradient_marks(lane) != self._marks.get(lane, [])]
         calls = self.forward.take_reached()
-        self.forward.evaluation.finish()
+        if self.forward.evaluation.step is not None:
+            self.forward.evaluation.finish()
         phase.add_calls(calls)
         phase.backwards += 1
         loss = self._take_loss(root, scaling, reached) if reached or not lanes.held else None
-        self._read_gradients([*reached, lanes.unheld], scaling)
-        if self.update is None and (
-            phase.backwards >= _MOST_ACCUMULATED or not any(lane.updates for lane in lanes.held)
-        ):
+        finite = bool(self._gradients or self.due & self.reader.gradients) and self._read_gradients(
+            [*reached, lanes.unheld], scaling
+        )
+        if gradients is not None and reached:
+            self._gradients[reached[0]] = gradients
+        if self.update is None and (phase.backwards >= _MOST_ACCUMULATED or not self._stepping):
             self._expect_update_by_hand()
         step = (
             self.update.step.number if self.update else self.rounds.expected_step(reached, phase) + len(self._dry_runs)
         )
         scaler = scaling.scaler if scaling else None
+        self.recent_losses.append((step, math.nan if loss is None else loss))
+        for lane in reached:
+            gradient = next((p.tensor.grad for p in reversed(lane.parameters) if p.tensor.grad is not None), None)
+            lane.gradient_version = -1 if gradient is None or scaler or lane.last_step == step else gradient._version
+        self._simple = None
+        if type(loss) is float and phase.backwards == len(lanes.held) == 1 and not (scaler or self.update):
+            self._simple = phase, gradient_pattern(lanes)
         self._tell(
-            "after_backward", Backward(step, phase.backwards, loss, calls, reached, scaler, bool(self.update)), root
+            "after_backward",
+            Backward(step, phase.backwards, loss, calls, reached, scaler, bool(self.update), finite),
+            root,
         )
         if self.update is not None and not self.update.prepared:
             self._prepare(self.update)
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         lane, phase = self._lanes.of(optimizer), self.phase
-        self._tripwire, self._dry_runs = None, []
+        self.tripwire, self._dry_runs = None, []
         if not (phase.backwards or has_closure or lane in self._gradients or self.rounds.step):
             self._take_step_without_backward(lane)
-        phase.add_calls(self.forward.take_helpers())
+        if self.forward.pending or self.forward.evaluation.step:
+            phase.add_calls(self.forward.take_helpers())
         step = self.rounds.enter(lane, phase)
         if not lane.updates:
             self._lanes.describe(lane, optimizer, step.number)
-        self.update, self._due = Update(lane, optimizer, step), step.draft.due
+        self.update, self.due = Update(lane, optimizer, step), step.draft.due
         if not has_closure:
             self._prepare(self.update)
 
@@ -146,8 +184,13 @@ class Training:
             self._recorder.guard("the size of updates", sample.read_update, step.draft)
         self._end_phase(lane, step, skipped)
 
+    def read_learning_rates(self, draft: Draft, lane: Lane, optimizer: Optimizer) -> None:
+        for slot, group in zip(self._lanes.learning_rates(lane), optimizer.param_groups, strict=False):
+            if (rate := group.get("lr")) is not None:
+                self._ops.add_scalar(draft, slot, rate)
+
     def finish(self) -> None:
-        if self._tripwire is not None and (self._lanes.unheld.updates or self._tripwire.has_tripped()):
+        if self.tripwire is not None and (self._lanes.unheld.updates or self.tripwire.has_tripped()):
             self._updated_by_hand()
         self._count_dry_runs()
         self._tell("finish")
@@ -165,14 +208,21 @@ class Training:
         self.phase.add_loss(slot, loss, root.dtype)
         return loss
 
-    def _read_gradients(self, lanes: list[Lane], scaling: Scaling | None) -> None:
+    def _read_gradients(self, lanes: list[Lane], scaling: Scaling | None) -> bool:
+        """Returns whether what was read shows all of them to be finite."""
+        finite = True
         for lane in lanes:
             earlier = self._gradients.pop(lane, None)
-            if self._due & self.reader.gradients and lane.parameters:
-                draft = self._gradients[lane] = self._recorder.draft(self._due, self._ops)
+            if self.due & self.reader.gradients and lane.parameters:
+                draft = self._gradients[lane] = self._recorder.draft(self.due, self._ops)
                 draft.seconds = earlier.seconds if earlier else 0.0
                 unscale = scaling.inverse() if scaling else None
-                self._recorder.guard("gradients", self.reader.read_gradients, draft, lane.parameters, unscale)
+                finite &= bool(
+                    self._recorder.guard("gradients", self.reader.read_gradients, draft, lane.parameters, unscale)
+                )
+            elif lane.parameters:
+                finite = False
+        return finite
 
     def _take_step_without_backward(self, lane: Lane) -> None:
         """The script has set the gradients itself, from `torch.autograd.grad` for one."""
@@ -185,16 +235,10 @@ class Training:
         lane, draft, guard = update.lane, update.step.draft, self._recorder.guard
         update.prepared, update.version = True, _version(lane)
         self._tell("before_update", lane, update.step.number)
-        for slot, group in zip(self._lanes.learning_rates(lane), update.optimizer.param_groups, strict=False):
-            if slot.collections & draft.due and group.get("lr") is not None:
-                self._ops.add_scalar(draft, slot, group["lr"])
+        self.read_learning_rates(draft, lane, update.optimizer)
         if draft.due & self.reader.weights:
-            guard(
-                "weights",
-                self.reader.read_weights,
-                draft,
-                lane.parameters + self._lanes.beside(lane, self.phase.models()),
-            )
+            guard("weights", self.reader.read_weights, draft, self._lanes.with_frozen(lane, self.phase.models()))
+        if draft.due & self.reader.updates:
             update.samples = guard("the size of updates", self.reader.before_update, draft, lane.parameters) or []
         if draft.due & self.reader.states:
             guard("optimizer state", self.reader.read_state, draft, update.optimizer, lane.parameters)
@@ -219,29 +263,30 @@ class Training:
         lane.last_step, lane.updates = step.number, lane.updates + 1
         self.rounds.calls += phase.calls
         self._tell("after_update", lane, step.number, skipped)
+        self._stepping |= bool(lane.name)
         self.rounds.leave(self._lanes.held if lane.name else ())
-        self._due = self.rounds.due()
+        self.due = self.rounds.due()
         if step.number % _REFRESH_EVERY == 0 or step.number & (step.number - 1) == 0:
             self._lanes.refresh()
 
     def _expect_update_by_hand(self) -> None:
         """With no optimizer to announce the update, the weights have to be read now."""
         parameters = self._lanes.parameters()
-        if self._tripwire is None and self._due & self.reader.weights:
-            self.phase.by_hand = self._recorder.draft(self._due, self._ops)
+        if self.tripwire is None and self.due & self.reader.weights:
+            self.phase.by_hand = self._recorder.draft(self.due, self._ops)
             self._recorder.guard("weights", self.reader.read_weights, self.phase.by_hand, parameters)
-        self._tripwire = Tripwire([p.tensor for p in parameters if p.tensor.grad is not None])
+        self.tripwire = Tripwire([p.tensor for p in parameters if p.tensor.grad is not None])
 
     def _updated_by_hand(self) -> None:
         phase = self.phase
         phase.drafts += filter(None, [phase.by_hand, *self._gradients.values()])
         self.forward.end_phase()
         self._dry_runs.append(phase)
-        self._tripwire, self._gradients, self.phase = None, {}, Phase()
+        self.tripwire, self._gradients, self.phase = None, {}, Phase()
         if not self._lanes.held or self._lanes.unheld.updates or len(self._dry_runs) > _DRY_RUNS:
             self._count_dry_runs()
         else:
-            self._due |= self._recorder.due(ModeKeys.TRAIN, ahead=len(self._dry_runs))
+            self.due |= self._recorder.due(ModeKeys.TRAIN, ahead=len(self._dry_runs))
 
     def _count_dry_runs(self) -> None:
         under_way = self.phase

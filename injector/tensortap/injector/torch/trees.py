@@ -17,6 +17,8 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     """In order, through tuples, lists, mappings and dataclasses. A `PackedSequence` is a tuple."""
     if isinstance(value, torch.Tensor):
         return [value]
+    if type(value) is tuple and len(value) == 1 and isinstance(value[0], torch.Tensor):
+        return [value[0]]
     found: list[torch.Tensor] = []
     _collect(value, found, _MOST_DEPTH)
     return found[:MOST_TENSORS]

@@ -1,0 +1,74 @@
+"""Step time with capture over step time without, for each workload and each kind of record."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from turns import Command, Timing, compare
+
+HERE = Path(__file__).parent
+WORKLOADS = ("gpt", "cnn", "mlp")
+FIVE = {"save_interval": "1", "reductions": "min,max,mean,std,l2_norm"}
+PARAMETERS = [{"CollectionName": name} for name in ("weights", "biases", "gradients")]
+#: Each record's config, and its target for each workload.
+RECORDS = {
+    "health": ({}, (1.02, 1.02, 1.10)),
+    "statistics": ({"HookParameters": FIVE, "CollectionConfigurations": PARAMETERS}, (1.05, 1.05, 1.30)),
+    "save_all": ({"HookParameters": {**FIVE, "save_all": "true"}}, (1.10, 1.10, 1.60)),
+    "full": ({"HookParameters": {"save_interval": "1"}, "CollectionConfigurations": PARAMETERS}, (1.10, 1.10, 2.0)),
+}
+WITH_SMDEBUG = ("statistics", "full")
+
+
+def measure(workload: str, records: list[str], smdebug: str | None) -> dict[str, Timing]:
+    plain = [sys.executable, str(HERE / "workloads.py"), workload]
+    with tempfile.TemporaryDirectory() as folder:
+
+        def config(label: str, record: str) -> str:
+            path = Path(folder, f"{label}.json")
+            path.write_text(json.dumps({"LocalPath": str(path.with_suffix("")), **RECORDS[record][0]}))
+            return str(path)
+
+        commands = {"plain": Command(plain, {})}
+        commands |= {record: Command(plain, {"TENSORTAP_CONFIG": config(record, record)}) for record in records}
+        for record in set(records) & set(WITH_SMDEBUG) if smdebug else ():
+            label = f"{record}, smdebug"
+            env = {"SMDEBUG_CONFIG_FILE_PATH": config(label, record), "SMDEBUG_LOG_LEVEL": "off"}
+            commands[label] = Command([smdebug, str(HERE / "with_smdebug.py"), workload], env)
+        return dict(zip(commands, compare(list(commands.values())), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--records", nargs="+", choices=RECORDS, default=list(RECORDS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--smdebug", metavar="PYTHON", help="an interpreter that has the real smdebug")
+    options = parser.parse_args()
+    print(
+        f"{'workload':9}{'record':21}{'median':>7}{'range':>13}{'target':>8}{'ms/step':>9}{'exit s':>8}  same weights"
+    )
+    for workload in options.workloads:
+        timings = defaultdict(list)
+        for _ in range(options.repeats):
+            for label, timing in measure(workload, options.records, options.smdebug).items():
+                timings[label].append(timing)
+        for label, runs in timings.items():
+            ratios = [run.ratio for run in runs]
+            target = f"{RECORDS[label][1][WORKLOADS.index(workload)]:.2f}" if label in RECORDS else ""
+            print(
+                f"{workload:9}{label:21}{statistics.median(ratios):7.3f}{min(ratios):8.2f}-{max(ratios):.2f}{target:>8}"
+                f"{statistics.median(run.ms_per_step for run in runs):9.2f}{max(run.tail for run in runs):8.1f}"
+                f"  {all(run.same_weights for run in runs)}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
