@@ -1,6 +1,6 @@
 """SageMaker's debughookconfig.json, parsed once into frozen values."""
 
 from tensortap.core.config.parser import load_config, parse_config, read_document
-from tensortap.core.config.values import Collection, Config, Options, Schedule
+from tensortap.core.config.values import Collection, Config, Options, RuleSpec, Schedule
 
-__all__ = ["Collection", "Config", "Options", "Schedule", "load_config", "parse_config", "read_document"]
+__all__ = ["Collection", "Config", "Options", "RuleSpec", "Schedule", "load_config", "parse_config", "read_document"]

@@ -109,8 +109,10 @@ def _list_of(item: ValueType) -> ValueType:
 
 
 TEXT = ValueType(_text, {"type": "string", "minLength": 1})
-_BOOLEAN = ValueType(_boolean, _or_text({"enum": [True, False, 1, 0]}, _any_case("true", "false", "1", "0")))
+BOOLEAN = ValueType(_boolean, _or_text({"enum": [True, False, 1, 0]}, _any_case("true", "false", "1", "0")))
 _SHARE = ValueType(_share, _or_text({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, r"[0-9.eE+-]+\s*%?"))
+COUNT, STEP = _whole(1), _whole(0)
+NAMES, PATTERNS = _list_of(TEXT), _list_of(ValueType(_pattern, TEXT.schema))
 
 SCHEDULE: Mapping[str, Parameter] = {
     "save_interval": Parameter(
@@ -123,32 +125,30 @@ SCHEDULE: Mapping[str, Parameter] = {
 _SHARED: Mapping[str, Parameter] = {
     **SCHEDULE,
     **{f"{mode.name.lower()}.{key}": parameter for mode in ModeKeys for key, parameter in SCHEDULE.items()},
-    "include_regex": Parameter(
-        _list_of(ValueType(_pattern, TEXT.schema)), "Also save tensors whose name holds a match for one of these."
-    ),
+    "include_regex": Parameter(PATTERNS, "Also save tensors whose name holds a match for one of these."),
     "reductions": Parameter(
         _list_of(_choice([*STATISTICS, HISTOGRAM], ALIASES)), "Save these statistics instead of the values."
     ),
-    "save_shape": Parameter(_BOOLEAN, "Save the shape instead of the values."),
-    "save_raw_tensor": Parameter(_BOOLEAN, "Save the values as well as the reductions or the shape."),
-    "save_histogram": Parameter(_BOOLEAN, "Also save a histogram."),
+    "save_shape": Parameter(BOOLEAN, "Save the shape instead of the values."),
+    "save_raw_tensor": Parameter(BOOLEAN, "Save the values as well as the reductions or the shape."),
+    "save_histogram": Parameter(BOOLEAN, "Also save a histogram."),
 }
 COLLECTION: Mapping[str, Parameter] = {
     **_SHARED,
     "kinds": Parameter(_list_of(_choice([kind.value for kind in Kind])), "Also save tensors of these kinds."),
-    "layer_types": Parameter(_list_of(TEXT), "Of the kinds saved, keep those from layers of these classes."),
+    "layer_types": Parameter(NAMES, "Of the kinds saved, keep those from layers of these classes."),
 }
 HOOK: Mapping[str, Parameter] = {
     **_SHARED,
-    "save_all": Parameter(_BOOLEAN, "Save every weight, gradient, activation, loss and learning rate."),
+    "save_all": Parameter(BOOLEAN, "Save every weight, gradient, activation, loss and learning rate."),
     "include_workers": Parameter(_choice(["one", "all"]), "Whether only the first worker saves, or all do."),
-    "health_record": Parameter(_BOOLEAN, "Keep the health record. By default it is kept if no collection is given."),
+    "health_record": Parameter(BOOLEAN, "Keep the health record. By default it is kept if no collection is given."),
     "overhead_budget": Parameter(_SHARE, "The share of the run's time that the automatic schedule may spend."),
-    "eval_cap": Parameter(_whole(0, OFF), "The most steps saved in one pass of evaluation, or 'off'."),
-    "replay_activations": Parameter(_BOOLEAN, "Get a compiled model's activations from a second, eager forward pass."),
-    "nan_replay": Parameter(_BOOLEAN, "Run the first non-finite step again, to find the layer at fault."),
-    "save_incident_batch": Parameter(_BOOLEAN, "Save the raw batch of the first non-finite step."),
+    "eval_cap": Parameter(_whole(0, OFF), "The most steps a collection saves in a pass of evaluation, or 'off'."),
+    "replay_activations": Parameter(BOOLEAN, "Get a compiled model's activations from a second, eager forward pass."),
+    "nan_replay": Parameter(BOOLEAN, "Run the first non-finite step again, to find the layer at fault."),
+    "save_incident_batch": Parameter(BOOLEAN, "Save the raw batch of the first non-finite step."),
     "queue_megabytes": Parameter(_whole(1), "The most memory that tensors waiting to be written may take."),
-    "export_tensorboard": Parameter(_BOOLEAN, "Also write TensorBoard event files."),
+    "export_tensorboard": Parameter(BOOLEAN, "Also write TensorBoard event files."),
     "tensorboard_dir": Parameter(TEXT, "The folder for TensorBoard event files."),
 }

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tensortap.core.config import parameters
 from tensortap.core.config.health import health_collections
+from tensortap.core.config.members import Values, members_of, value_of
+from tensortap.core.config.rules import parse_rules
 from tensortap.core.config.values import (
     AUTO,
     BUILT_IN_COLLECTIONS,
@@ -18,6 +20,7 @@ from tensortap.core.config.values import (
     Collection,
     Config,
     Options,
+    RuleSpec,
     Schedule,
 )
 from tensortap.core.errors import ConfigError, did_you_mean
@@ -26,8 +29,17 @@ from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import HISTOGRAM
 from tensortap.core.stores import is_s3, split_s3
 
-Values = Mapping[str, Any]
-_TOP_LEVEL = ("LocalPath", "S3OutputPath", "HookParameters", "CollectionConfigurations", "$schema")
+#: Where a supervisor puts what its rules need, in the config that it gives the script.
+RULE_COLLECTIONS = "RuleCollections"
+_TOP_LEVEL = (
+    "LocalPath",
+    "S3OutputPath",
+    "HookParameters",
+    "CollectionConfigurations",
+    "Rules",
+    RULE_COLLECTIONS,
+    "$schema",
+)
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -70,7 +82,7 @@ def parse_config(document: Any, source: str = "debug config") -> Config:
 
 
 def _config(document: Any) -> Config:
-    top = _members(document, _TOP_LEVEL, "")
+    top = members_of(document, _TOP_LEVEL, "")
     hook = _parameters(top.get("HookParameters", {}), parameters.HOOK, "HookParameters")
     entries = top.get("CollectionConfigurations", [])
     if not isinstance(entries, list | tuple):
@@ -90,12 +102,39 @@ def _config(document: Any) -> Config:
         collections += health_collections(schedules, _statistics(steering), steering.get("save_raw_tensor", False))
     elif "losses" not in requested:
         collections.append(dataclasses.replace(_collection("losses", {}, hook, "HookParameters"), follows=True))
-    return Config(*_paths(top), tuple(collections), requested, health, _options(hook, health))
+    rules = parse_rules(top.get("Rules", []))
+    for_rules = _for_rules(top, rules, hook, collections[: len(requested)])
+    return Config(*_paths(top), (*collections, *for_rules), requested, health, _options(hook, health), rules)
+
+
+def _for_rules(top: Values, rules: tuple[RuleSpec, ...], hook: Values, users: list[Collection]) -> list[Collection]:
+    """These come on top of what the rest of the config means, and take from it only a schedule that they lack."""
+    needs = top.get(RULE_COLLECTIONS, [])
+    if not isinstance(needs, list | tuple):
+        raise ConfigError(f"{RULE_COLLECTIONS} must be a list, like CollectionConfigurations.")
+    entries = [(entry, f"{spec.name}.CollectionsToSave") for spec in rules for entry in spec.collections]
+    entries += [(entry, RULE_COLLECTIONS) for entry in needs]
+    collections: list[Collection] = []
+    for entry, where in entries:
+        known = {one.name: one for one in (*collections, *users) if one.name not in BUILT_IN_COLLECTIONS}
+        name, own = _named(entry, where, known)
+        collection = _collection(name, own, {}, where)
+        if not any(key.rpartition(".")[2] in ("save_interval", "save_steps") for key in own):
+            collection = dataclasses.replace(collection, schedules=_schedules([own, hook], AUTO, where))
+        if like := None if collection.kinds or collection.patterns else known.get(name):
+            collection = dataclasses.replace(
+                collection, kinds=like.kinds, layer_types=like.layer_types, patterns=like.patterns
+            )
+        if any(name == one.name for one in users):  # a trial lists members by name, and the user's must stay theirs
+            collection = dataclasses.replace(collection, name=f"rules/{name}")
+        if collection not in collections:
+            collections.append(collection)
+    return collections
 
 
 def _paths(top: Values) -> tuple[str | None, str | None]:
     local, remote = (
-        _value(top[key], parameters.TEXT, key) if key in top else None for key in ("LocalPath", "S3OutputPath")
+        value_of(top[key], parameters.TEXT, key) if key in top else None for key in ("LocalPath", "S3OutputPath")
     )
     if local and is_s3(local) and not remote:
         local, remote = None, local
@@ -119,18 +158,24 @@ def _options(hook: Values, health: bool) -> Options:
 
 
 def _entry(entry: Any, hook: Values, where: str) -> Collection:
-    members = _members(entry, ("CollectionName", "CollectionParameters"), where)
+    return _collection(*_named(entry, where, {}), hook, f"{where}.CollectionParameters")
+
+
+def _named(entry: Any, where: str, defined: Mapping[str, Collection]) -> tuple[str, Values]:
+    """An entry's name and parameters."""
+    members = members_of(entry, ("CollectionName", "CollectionParameters"), where)
     if "CollectionName" not in members:
         raise ConfigError(f"{where} has no CollectionName. Add one, such as 'weights'.")
-    name = _value(members["CollectionName"], parameters.TEXT, f"{where}.CollectionName").strip()
+    name = value_of(members["CollectionName"], parameters.TEXT, f"{where}.CollectionName").strip()
     at = f"{where}.CollectionParameters"
     own = _parameters(members.get("CollectionParameters", {}), parameters.COLLECTION, at)
-    if name not in BUILT_IN_COLLECTIONS and not any(own.get(key) for key in ("include_regex", "kinds", "layer_types")):
+    known = [*BUILT_IN_COLLECTIONS, *defined]
+    if name not in known and not any(own.get(key) for key in ("include_regex", "kinds", "layer_types")):
         raise ConfigError(
-            f"{where}.CollectionName is {name!r}, which is not built in.{did_you_mean(name, BUILT_IN_COLLECTIONS)} "
-            f"Use one of {', '.join(BUILT_IN_COLLECTIONS)}, or give the collection an include_regex."
+            f"{where}.CollectionName is {name!r}, which is not built in.{did_you_mean(name, known)} "
+            f"Use one of {', '.join(known)}, or give the collection an include_regex."
         )
-    return _collection(name, own, hook, at)
+    return name, own
 
 
 def _collection(name: str, own: Values, hook: Values, where: str) -> Collection:
@@ -172,28 +217,5 @@ def _schedules(levels: list[Values], default_interval: int | str, where: str) ->
 
 
 def _parameters(given: Any, known: Mapping[str, parameters.Parameter], where: str) -> Values:
-    members = _members(given, known, where)
-    return {key: _value(value, known[key].type, f"{where}.{key}") for key, value in members.items()}
-
-
-def _members(given: Any, known: Iterable[str], where: str) -> Values:
-    """The members of a JSON object, less those that are null."""
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"{where or 'the config'} must be a JSON object in braces, not {_brief(given)}.")
-    for key in given:
-        if key not in known:
-            hint = did_you_mean(str(key), known) or f" Use one of {', '.join(k for k in known if '.' not in k)}."
-            raise ConfigError(f"{where + '.' if where else ''}{key} is not a known key.{hint}")
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def _value(value: Any, value_type: parameters.ValueType, where: str) -> Any:
-    try:
-        return value_type.parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{where} is {_brief(value)}. {error}") from None
-
-
-def _brief(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    members = members_of(given, known, where)
+    return {key: value_of(value, known[key].type, f"{where}.{key}") for key, value in members.items()}

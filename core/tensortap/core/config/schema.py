@@ -41,6 +41,15 @@ def json_schema() -> dict[str, Any]:
             },
             "HookParameters": _parameters(HOOK),
             "CollectionConfigurations": {"type": ["array", "null"], "items": collection},
+            "Rules": {
+                "description": "What a supervisor evaluates while the job runs.",
+                "type": ["array", "null"],
+                "items": {"anyOf": [TEXT.schema, _rule()]},
+            },
+            "RuleCollections": {
+                "description": "What the rules need. A supervisor fills this in.",
+                **_rule_collections(),
+            },
         },
         "$defs": {
             key: {"description": parameter.meaning, **_nullable(parameter.type.schema)}
@@ -48,6 +57,39 @@ def json_schema() -> dict[str, Any]:
             if "." not in key
         },
     }
+
+
+def _rule() -> dict[str, Any]:
+    url = {"type": "string", "pattern": "^https?://"}
+    webhook = {"type": "object", "additionalProperties": False, "required": ["webhook"], "properties": {"webhook": url}}
+    return {
+        "type": "object",
+        "additionalProperties": False,
+        "anyOf": [
+            {"required": ["RuleConfigurationName"]},
+            {"required": ["RuleParameters"], "properties": {"RuleParameters": {"required": ["rule_to_invoke"]}}},
+        ],
+        "properties": {
+            "RuleConfigurationName": TEXT.schema,
+            "RuleParameters": {"type": ["object", "null"]},
+            "Source": {"description": "The Python file of a custom rule.", **_nullable(TEXT.schema)},
+            "OtherTrials": {"type": ["array", "null"], "items": TEXT.schema},
+            "CollectionsToSave": _rule_collections(),
+            "Actions": {"type": ["array", "null"], "items": {"anyOf": [{"enum": ["report", "stop"]}, webhook]}},
+        },
+    }
+
+
+def _rule_collections() -> dict[str, Any]:
+    """One of these may go by the name of a collection that is defined elsewhere, so it need select nothing."""
+    members = {"$ref": "#/properties/CollectionConfigurations/items/properties/CollectionParameters"}
+    entry = {
+        "type": "object",
+        "additionalProperties": False,
+        "required": ["CollectionName"],
+        "properties": {"CollectionName": TEXT.schema, "CollectionParameters": members},
+    }
+    return {"type": ["array", "null"], "items": entry}
 
 
 def _nullable(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -116,11 +116,40 @@ class Options:
 
 
 @dataclass(frozen=True)
+class RuleSpec:
+    """An entry of `Rules`.
+
+    Attributes:
+        name: What statuses and messages call it.
+        rule: A built-in rule, or a class or function in the file `source`.
+        collections: Entries like those of `CollectionConfigurations`, to save besides what the rule needs.
+        stops: Whether the job is stopped when the rule fires.
+        webhooks: URLs, which may hold secrets.
+    """
+
+    name: str
+    rule: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    other_trials: tuple[str, ...] = ()
+    collections: tuple[Mapping[str, Any], ...] = ()
+    stops: bool = False
+    webhooks: tuple[str, ...] = field(default=(), repr=False)
+
+    def describe(self) -> dict[str, Any]:
+        """As a trial stores it. Actions and a custom rule's parameters are left out, as they may hold secrets."""
+        if self.source:
+            return {"name": self.name, "custom": True}
+        return {"name": self.name, "rule": self.rule, "parameters": self.parameters, "other_trials": self.other_trials}
+
+
+@dataclass(frozen=True)
 class Config:
     """Attributes:
     collections: All that is saved, the implicit losses and the health record included.
     requested: The names of the collections that the user asked for.
     health: Whether the health record is kept.
+    rules: What a supervisor is to evaluate.
     """
 
     local_path: str | None = None
@@ -129,3 +158,4 @@ class Config:
     requested: tuple[str, ...] = ()
     health: bool = False
     options: Options = field(default_factory=Options)
+    rules: tuple[RuleSpec, ...] = ()
