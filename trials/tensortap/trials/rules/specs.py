@@ -1,0 +1,71 @@
+"""Turns the entries of a config's `Rules` into rules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from tensortap.core.config import RuleSpec
+from tensortap.core.errors import ConfigError, did_you_mean
+from tensortap.trials.rules.builtin import BUILT_IN_RULES
+from tensortap.trials.rules.finding import Finding
+from tensortap.trials.rules.rule import Rule
+from tensortap.trials.rules.sagemaker import RULES
+from tensortap.trials.trial import Trial
+
+XGBOOST_RULES = ("CreateXgboostReport", "FeatureImportanceOverweight", "TreeDepth")
+PROFILER_RULES = (
+    *("BatchSize", "CPUBottleneck", "Dataloader", "GPUMemoryIncrease", "IOBottleneck", "LoadBalancing"),
+    *("LowGPUUtilization", "MaxInitializationTime", "OverallFrameworkMetrics", "OverallSystemUsage"),
+    *("ProfilerReport", "StepOutlier"),
+)
+#: These say how the job went, which a supervisor knows better.
+_ABOUT_THE_JOB = ("run_ended_badly", "nothing_captured")
+
+
+class Diagnose(Rule):
+    """All of the diagnosis, as one rule."""
+
+    needs = tuple(need for rule in BUILT_IN_RULES for need in rule.needs)
+
+    def check(self, trial: Trial) -> Iterator[Finding]:
+        from tensortap.trials.diagnosis import diagnose  # which imports this module
+
+        names = {rule.name for rule in BUILT_IN_RULES if rule.name not in _ABOUT_THE_JOB}
+        return (finding for finding in diagnose(trial).findings if finding.rule in names)
+
+
+def plain(name: str) -> str:
+    """`DeadRelu` and `dead_relu` are one name."""
+    return re.sub("[_ -]", "", name).lower()
+
+
+def refuse_unsupported(name: str) -> None:
+    if plain(name) in map(plain, XGBOOST_RULES):
+        raise ConfigError(f"{name} is a rule for XGBoost, which tensortap does not record. Remove it.")
+    if plain(name) in map(plain, PROFILER_RULES):
+        raise ConfigError(
+            f"{name} is a profiler rule, and tensortap records tensors, not the use of the machine. Remove it, and "
+            "use your framework's profiler."
+        )
+
+
+def built_in_rule(spec: RuleSpec) -> Rule:
+    """One of SageMaker's rules or of the diagnosis. Raises `ConfigError` for a wrong name or parameter."""
+    parameters = {key: value for key, value in spec.parameters.items() if key != "base_trial"}
+    if spec.other_trials:
+        parameters["other_trials"] = spec.other_trials
+    for kind in RULES:
+        if plain(kind.__name__) == plain(spec.rule):
+            rule = kind.configured(parameters)
+            rule.name = spec.name
+            return rule
+    ours = {one.name: one for one in (*BUILT_IN_RULES, Diagnose())}
+    for name, one in ours.items():
+        if plain(name) == plain(spec.rule):
+            if parameters:
+                raise ConfigError(f"{name} has no parameters. Remove {', '.join(parameters)}.")
+            return one
+    refuse_unsupported(spec.rule)
+    hint = did_you_mean(spec.rule, [*(kind.__name__ for kind in RULES), *ours])
+    raise ConfigError(f"There is no built-in rule {spec.rule!r}.{hint} A rule of your own needs its source file.")
