@@ -13,12 +13,12 @@ from tensortap.injector.torch.probes.looks import digest
 from tensortap.injector.torch.probes.more_data import Search
 from tensortap.injector.torch.trees import tensors_in
 
-_LEAST_INTERVAL = 8
+_LEAST_INTERVAL = 16
 _MOST_CALLS = 4
 #: After this many steps on one batch, the script's variables are searched for more data.
 _REPEATS = 8
 _SHORT_SHARE = 0.5
-_MOST_UNUSUAL_STEPS = 32
+_MOST_UNUSUAL_STEPS = 128
 #: The tracker lets go of a batch within this many steps, after which only the script can be keeping it.
 _STEPS_TO_RELEASE = 4
 
@@ -33,29 +33,21 @@ class Batches:
         self._labels: list[int] = []
         self._batch: weakref.ref[torch.Tensor] | None = None
         self._last: tuple[list[int], list[int]] = [], []
-        self._due, self._compared_at, self._since = 0, -1, 0
+        self.due, self._compared_at, self._since = 0, -1, 0
         self._adjacent = self._noted = False
         self._search: Search | None = None
         self._usual_rows, self._unusual_steps, self._usual_layer = 0, 0, ""
-        self._counted_at = -1
-
-    def after_backward(self, backward: Backward) -> None:
-        if not backward.calls:
-            return
-        if self._unusual_steps < _MOST_UNUSUAL_STEPS and backward.step != self._counted_at:
-            self._note_if_unusual(backward)
-        if backward.step >= self._due:
-            self._recorder.guard("the check for a repeated batch", self._take, backward)
 
     def after_update(self, step: int) -> None:
         (inputs, labels), taken = self._last, (self.taken, self._labels)
         batch = self._batch() if self._batch else None
-        self._last, self.taken, self._labels = (taken[0], taken[1] or labels), [], []
+        self._last, self.taken, self._labels = (taken[0], taken[1] or (labels if inputs == taken[0] else [])), [], []
         same = inputs == taken[0] and (labels == taken[1] or not labels or not taken[1])
         follows, self._compared_at = step == self._compared_at + 1, step
         doubling = 1 << max(step.bit_length() - 1, 0)
-        interval = max(_LEAST_INTERVAL, doubling // 32) if batch is not None and batch.is_cpu else doubling
-        self._due = (step // interval + 1) * interval
+        often = batch is not None and batch.is_cpu and not (self._noted and same)
+        interval = max(_LEAST_INTERVAL, doubling // 8) if often else doubling
+        self.due = (step // interval + 1) * interval
         if not same:
             if self._noted:
                 self._recorder.note("repeated_batch", f"until {step}", step=self._since, until=step)
@@ -63,30 +55,33 @@ class Batches:
             return
         self._adjacent |= follows
         if not self._adjacent:
-            self._due = step + 1
+            self.due = step + 1
         elif not self._noted and batch is not None and step - self._since >= _REPEATS:
             if self._search is None:
-                self._search, self._due = Search(batch), step + _STEPS_TO_RELEASE
+                self._search, self.due = Search(batch), step + _STEPS_TO_RELEASE
             else:
                 self._noted = True
                 facts = self._search.conclude(batch)
                 self._recorder.note("repeated_batch", f"since {self._since}", step=self._since, **facts)
 
-    def _take(self, backward: Backward) -> None:
+    def take(self, backward: Backward) -> None:
         calls = backward.calls[:_MOST_CALLS]
         data = [t for call in calls for t in tensors_in((call.args, call.kwargs)) if t.grad_fn is None and _is_plain(t)]
         if data and not self.taken:
             self._batch = None if isinstance(data[0], torch.nn.Parameter) else weakref.ref(data[0])
         self.taken += map(digest, data)
-        self._labels += [digest(label) for call in calls for label in call.labels if _is_plain(label)]
+        if self.taken == self._last[0][: len(self.taken)]:  # as on a graph, where only the labelled nodes change
+            self._labels += [digest(label) for call in calls for label in call.labels if _is_plain(label)]
         if not self.taken:
-            self._due = 2 * backward.step + 1
+            self.due = 2 * backward.step + 1
 
-    def _note_if_unusual(self, backward: Backward) -> None:
+    def note_if_unusual(self, backward: Backward) -> None:
         """The short batch that ends an epoch, or the head of another task, gives a loss that is no spike."""
+        if not backward.calls or self._unusual_steps >= _MOST_UNUSUAL_STEPS:
+            return
         args, layer, step = backward.calls[0].args, backward.calls[-1].layer.stem, backward.step
         shape = args[0].shape if args and type(args[0]) is torch.Tensor and not args[0].is_nested else ()
-        rows, self._counted_at = shape[0] if shape else 0, step
+        rows = shape[0] if shape else 0
         if rows > self._usual_rows or not self._usual_layer:
             self._usual_rows, self._usual_layer = rows, layer
         elif rows < self._usual_rows * _SHORT_SHARE or layer != self._usual_layer:

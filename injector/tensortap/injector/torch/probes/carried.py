@@ -2,61 +2,65 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch.optimizers import Lane
-from tensortap.injector.torch.probes.looks import MOST_NAMES, any_nonzero, may_wait
+from tensortap.injector.torch.probes.looks import MOST_NAMES, any_nonzero, version_of
+
+#: An optimizer that has not stepped for this long is no longer watched.
+_MOST_STEPS = 16
 
 
+@dataclass
 class _Watch:
     """The gradients of one optimizer, from one of its updates to the next.
 
     Attributes:
         versions: By the parameter's index, the version of each gradient that has not been touched outside `backward`.
-        by_value: Whether to make sure that those are not zero, since `grad.data.zero_()` leaves the version alone.
+        since: The step of an earlier update that seemed to carry gradients. This watch then reads their values too,
+            since `grad.data.zero_()` leaves the version alone.
+        began: The step of the first of the two updates.
         added_to: Whether a backward pass has added to them.
     """
 
-    __slots__ = ("added_to", "by_value", "lane", "versions")
-
-    def __init__(self, lane: Lane, versions: dict[int, int], by_value: bool) -> None:
-        self.lane, self.versions, self.by_value, self.added_to = lane, versions, by_value, False
+    lane: Lane
+    versions: dict[int, int]
+    since: int | None
+    began: int
+    added_to: bool = False
 
     def now(self) -> dict[int, int]:
-        parameters, versions = self.lane.parameters, {}
-        for index in self.versions:
-            if index < len(parameters) and (gradient := parameters[index].tensor.grad) is not None:
-                versions[index] = gradient._version
-        return versions
+        parameters = self.lane.parameters
+        gradients = ((index, parameters[index].tensor.grad) for index in self.versions if index < len(parameters))
+        return {index: version_of(gradient) for index, gradient in gradients if gradient is not None}
+
+    def holds_values(self, index: int) -> bool:
+        gradient = self.lane.parameters[index].tensor.grad
+        return gradient is not None and any_nonzero([gradient])
 
 
 class CarriedGradients:
-    """Watches the sentinel at every step, and all parameters after a look or a suspicion.
-
-    Accumulation is healthy because no update comes between its passes, and a GAN because each optimizer's gradients
+    """Accumulation is healthy because no update comes between its passes, and a GAN because each optimizer's gradients
     are cleared at some point between its own updates.
+
+    `changed_at` is the step at which the sentinel last showed a change, which is a step before a watch can.
     """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.watched: dict[str, _Watch] = {}
-        #: For each optimizer, the first step and the length of a series of updates that seemed to carry gradients.
-        self._streaks: dict[str, tuple[int, int]] = {}
+        self.changed_at = -2
+        self._noted: set[str] = set()
 
     def before_backward(self) -> None:
         for name, watch in tuple(self.watched.items()):
-            if versions := watch.now():
-                versions = {index: version for index, version in versions.items() if watch.versions[index] == version}
-            if versions and watch.by_value:
-                gradients = ((index, watch.lane.parameters[index].tensor.grad) for index in versions)
-                versions = {n: versions[n] for n, grad in gradients if grad is not None and any_nonzero([grad])}
-                watch.added_to |= not versions
-                if not versions:
-                    self._streaks[name] = -1, self._streaks.get(name, (0, 0))[1]
-                    watch.versions = versions
-                    continue
-            if versions:
-                watch.versions = versions
-            else:
+            watch.versions = {
+                index: version
+                for index, version in watch.now().items()
+                if version == watch.versions[index] and (watch.since is None or watch.holds_values(index))
+            }
+            if not watch.versions:
                 del self.watched[name]
 
     def after_backward(self) -> None:
@@ -65,33 +69,28 @@ class CarriedGradients:
             watch.added_to |= versions != watch.versions
             watch.versions = versions
 
-    def after_update(self, lane: Lane, step: int, sentinel: int, looking: bool) -> None:
-        watch, suspected = self.watched.pop(lane.name, None), False
-        if watch is not None and watch.added_to and watch.lane is lane:
-            suspected = self._judge(watch, step)
-        elif self._streaks:
-            self._streaks.pop(lane.name, None)
-        parameters = lane.parameters
-        if looking or suspected:
-            versions = {n: grad._version for n, p in enumerate(parameters) if (grad := p.tensor.grad) is not None}
-            self.watched[lane.name] = _Watch(lane, versions, suspected)
-        elif 0 <= sentinel < len(parameters) and (gradient := parameters[sentinel].tensor.grad) is not None:
-            self.watched[lane.name] = _Watch(lane, {sentinel: gradient._version}, False)
+    def after_update(self, lane: Lane, step: int, looking: bool) -> None:
+        watch, since = self.watched.pop(lane.name, None), None
+        self.watched = {name: other for name, other in self.watched.items() if step - other.began < _MOST_STEPS}
+        if watch is not None and watch.added_to and watch.versions and watch.lane is lane:
+            if watch.since is None:
+                since = step - (self.changed_at == step - 1)
+            else:
+                self._note(watch)
+        if (looking or since is not None) and lane.name not in self._noted:
+            gradients = enumerate(parameter.tensor.grad for parameter in lane.parameters)
+            if versions := {index: version_of(gradient) for index, gradient in gradients if gradient is not None}:
+                self.watched[lane.name] = _Watch(lane, versions, since, step)
 
-    def _judge(self, watch: _Watch, step: int) -> bool:
-        """Returns whether the values are worth reading before the next update."""
+    def _note(self, watch: _Watch) -> None:
         lane = watch.lane
-        since, length = self._streaks.get(lane.name, (step, 0))
-        since = step if since < 0 else since
-        self._streaks[lane.name] = since, length + 1
-        if watch.by_value and watch.versions:
-            self._recorder.note(
-                "carried_gradients",
-                lane.name,
-                step=since,
-                optimizer=lane.name,
-                parameters=[lane.parameters[index].name for index in watch.versions][:MOST_NAMES],
-                count=len(watch.versions),
-                total=sum(parameter.tensor.grad is not None for parameter in lane.parameters),
-            )
-        return may_wait(length + 1)
+        self._noted.add(lane.name)
+        self._recorder.note(
+            "carried_gradients",
+            lane.name,
+            step=watch.since,
+            optimizer=lane.name,
+            parameters=[lane.parameters[index].name for index in watch.versions][:MOST_NAMES],
+            count=len(watch.versions),
+            total=sum(parameter.tensor.grad is not None for parameter in lane.parameters),
+        )

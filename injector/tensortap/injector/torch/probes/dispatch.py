@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from tensortap.injector.recording.recorder import Recorder
@@ -10,7 +12,7 @@ from tensortap.injector.torch.optimizers import Lane, Lanes
 from tensortap.injector.torch.probes import looks, loss_graph
 from tensortap.injector.torch.probes.batches import Batches
 from tensortap.injector.torch.probes.carried import CarriedGradients
-from tensortap.injector.torch.probes.modes import EvalMode
+from tensortap.injector.torch.probes.modes import EvalMode, is_in_eval_mode
 from tensortap.injector.torch.probes.unheld import UnheldParameters
 from tensortap.injector.torch.probes.unreached import UnreachedParameters
 from tensortap.injector.torch.probes.wasted import WastedGradients
@@ -30,96 +32,139 @@ _EVENTS = (
 _MOST_PASSES_OF_A_LOOK = 4
 #: Layers that run only now and then would otherwise ask for a look again and again.
 _MOST_EXTRA_LOOKS = 8
-_UNREACHED_EVERY = 8
+_UNREACHED_EVERY = 16
+_JUMP = 1.5
 
 
 class Probes(Listener):
-    """One parameter of each optimizer is its sentinel. When that one misses a gradient, the probes look at once."""
+    """Sleeps between looks, and then checks only the models' mode, the loss and one parameter: the sentinel.
+
+    The version of the sentinel's gradient advances by the same amount at every step, for as long as the loop makes the
+    same calls. When it does not, the probes look at once, and so can tell the step at which a fault began.
+    """
 
     part = "the checks of the training loop"
 
     def __init__(self, recorder: Recorder, lanes: Lanes) -> None:
-        self._recorder, self._guard, self._lanes = recorder, recorder.guard, lanes
+        self._guard, self._lanes = recorder.guard, lanes
         self._carried = CarriedGradients(recorder)
         self._wasted = WastedGradients(recorder)
         self._unheld = UnheldParameters(recorder, lanes)
         self._unreached = UnreachedParameters(recorder)
         self._eval_mode = EvalMode(recorder)
         self._batches = Batches(recorder)
-        self._sentinels: dict[str, int] = {}
-        self._step, self._looking = -1, False
+        self._inspect_loss = partial(loss_graph.inspect, recorder)
+        self._distributed = recorder.locate()[1] > 1
+        self._step, self._looking, self._wake_at, self._watching = -1, False, 0, False
         self._next_look, self._look_until, self._extra_looks = 0, -1, 0
+        #: The sentinel is kept as a lane and an index, which do not keep the parameter alive.
+        self._lane, self._index, self._version, self._advance = lanes.unheld, -1, 0, 0
+        self._has_frozen = False
+        self._loss = 0.0
         recorder.note("probes", events=_EVENTS)
 
     def before_backward(self) -> None:
-        if self._carried.watched:
+        if self._watching:
             self._carried.before_backward()
 
     def after_backward(self, backward: Backward, root: torch.Tensor | None) -> None:
-        if backward.step != self._step:
-            self._begin(backward.step)
-        if self._carried.watched:
-            self._carried.after_backward()
+        step = backward.step
+        if backward.count == 1:
+            if self._index >= 0:
+                self._check_sentinel(step)
+            loss = backward.loss
+            if type(loss) is not float or loss > _JUMP * self._loss:
+                self._batches.note_if_unusual(backward)
+            self._loss = loss if type(loss) is float else 0.0
+        for call in backward.calls:
+            if not call.training or (self._distributed and is_in_eval_mode(call.layer)):
+                self._wake_at = step
         for lane in backward.lanes:
             if not lane.updates:
-                self._guard("the check for idle optimizers", self._wasted.passed_idle, lane)
-        if (rest := self._lanes.unheld.parameters) and not self._unheld.has_seen_gradients:
-            self._look_now_if(rest[-1].tensor.grad is not None)
-        self._eval_mode.after_backward(backward)
-        if backward.count <= _MOST_PASSES_OF_A_LOOK:
-            self._batches.after_backward(backward)
-            if self._looking:
-                self._look_at_pass(backward, root)
+                self._wake_at = step
+        if step >= self._wake_at:
+            self._after_backward(backward, root)
 
     def before_update(self, lane: Lane, step: int) -> None:
-        if step != self._step:
-            self._begin(step)
+        if step < self._wake_at and lane.updates:
+            return
+        self._begin(step)
         if not lane.updates:  # a new phase of training
-            self._looking, self._look_until = True, step + 2
+            self._looking, self._look_until, self._wake_at = True, step + 2, step
         if self._looking:
             self._guard("the check for discarded gradients", self._wasted.before_update, lane, step)
             self._guard("the check for unreached parameters", self._unreached.before_update, lane)
-            self._choose_sentinel(lane)
-        elif (index := self._sentinels.get(lane.name, -1)) >= 0 and index < len(lane.parameters):
-            self._look_now_if(lane.parameters[index].tensor.grad is None)
-            if self._looking:
-                self._unheld.changed_at = self._wasted.changed_at = step
+            self._look_until = max(self._look_until, step + self._wasted.is_unsure())
 
     def after_update(self, lane: Lane, step: int, skipped: bool) -> None:
-        by_hand = not lane.name
-        if by_hand and self._lanes.held:
-            return  # an optimizer that never steps, whose gradients the script clears
-        if by_hand and self._looking:
-            self._choose_sentinel(lane)
-        self._carried.after_update(lane, step, self._sentinels.get(lane.name, -1), self._looking)
-        if self._eval_mode.suspects:
-            self._guard("the check for eval mode", self._eval_mode.after_update, lane, step)
+        # With no name, the update is by hand or, beside an optimizer that never steps, is only gradients being cleared.
+        if step < self._wake_at or (not lane.name and self._lanes.held):
+            return
+        self._carried.after_update(lane, step, self._looking)
+        self._watching = bool(self._carried.watched)
+        self._guard("the check for eval mode", self._eval_mode.after_update, lane, step)
         if self._batches.taken:
             self._guard("the check for a repeated batch", self._batches.after_update, step)
         if self._looking:
             self._guard("the check for unheld parameters", self._unheld.after_update, step)
             self._look_until = max(self._look_until, step + self._unheld.is_unsure())
+            self._choose_sentinel(lane)
         if self._looking or (self._unreached.has_any and not step % _UNREACHED_EVERY):
             self._guard("the check for unreached parameters", self._unreached.after_update, lane, step)
+        self._sleep(step)
+
+    def _after_backward(self, backward: Backward, root: torch.Tensor | None) -> None:
+        self._begin(backward.step)
+        self._carried.after_backward()
+        self._eval_mode.after_backward(backward)
+        for lane in backward.lanes:
+            if not lane.updates:
+                self._guard("the check for idle optimizers", self._wasted.passed_idle, lane)
+        if backward.count > _MOST_PASSES_OF_A_LOOK:
+            return
+        if backward.step >= self._batches.due:
+            self._guard("the check for a repeated batch", self._batches.take, backward)
+        if self._looking:
+            self._guard("the check for unheld parameters", self._unheld.after_backward, backward.step, root)
+            for lane in backward.lanes or [self._lanes.unheld]:
+                self._guard("the check for discarded gradients", self._wasted.after_backward, lane, backward.step)
+                self._guard("the check for unreached parameters", self._unreached.after_backward, lane)
+            if root is not None and root.grad_fn is not None:
+                self._guard("the check of the loss function", self._inspect_loss, backward, root.grad_fn)
 
     def _begin(self, step: int) -> None:
-        self._step, self._looking = step, step <= self._look_until
-        if step >= self._next_look:
-            self._looking, self._next_look = True, looks.next_look(step)
+        if step != self._step:
+            self._step, self._looking = step, step <= self._look_until
+            if step >= self._next_look:
+                self._looking, self._next_look = True, looks.next_look(step)
 
-    def _look_now_if(self, surprised: bool) -> None:
-        if surprised and not self._looking and self._extra_looks < _MOST_EXTRA_LOOKS:
-            self._looking, self._look_until, self._extra_looks = True, self._step + 2, self._extra_looks + 1
+    def _sleep(self, step: int) -> None:
+        """With several optimizers, more of this step may follow, so sleep begins only after a step with no look."""
+        if self._watching or self._look_until > step or (self._looking and len(self._lanes.held) > 1):
+            self._wake_at = step
+        else:
+            recheck = (step // _UNREACHED_EVERY + 1) * _UNREACHED_EVERY if self._unreached.has_any else self._next_look
+            self._wake_at = min(self._next_look, recheck, max(self._batches.due, step + 1))
 
-    def _look_at_pass(self, backward: Backward, root: torch.Tensor | None) -> None:
-        self._guard("the check for unheld parameters", self._unheld.after_backward, backward.step, root)
-        for lane in backward.lanes or [self._lanes.unheld]:
-            self._guard("the check for discarded gradients", self._wasted.after_backward, lane, backward.step)
-            self._guard("the check for unreached parameters", self._unreached.after_backward, lane)
-        if root is not None and root.grad_fn is not None:
-            self._guard("the check of the loss function", loss_graph.inspect, self._recorder, backward, root.grad_fn)
+    def _check_sentinel(self, step: int) -> None:
+        parameters = self._lane.parameters
+        gradient = parameters[self._index].tensor.grad if self._index < len(parameters) else None
+        version = -1 if gradient is None else gradient._version
+        advance, self._version = version - self._version, version
+        if advance != self._advance or version < 0 or (self._has_frozen and self._has_thawed()):
+            self._advance = advance
+            if step > self._look_until:
+                self._carried.changed_at = step
+                self._step, self._wake_at, self._look_until = -1, step, step + 2
+                self._extra_looks += 1
+                self._index = -1 if self._extra_looks >= _MOST_EXTRA_LOOKS else self._index
+
+    def _has_thawed(self) -> bool:
+        rest = self._lanes.unheld.parameters
+        return bool(rest) and rest[-1].tensor.grad is not None
 
     def _choose_sentinel(self, lane: Lane) -> None:
-        """An index rather than the parameter, which would be kept alive."""
-        with_gradient = (n for n in reversed(range(len(lane.parameters))) if lane.parameters[n].tensor.grad is not None)
-        self._sentinels[lane.name] = next(with_gradient, -1)
+        """The last parameter that is being trained, where there is just one optimizer."""
+        self._has_frozen = bool(lane.name and self._lanes.unheld.parameters) and not self._has_thawed()
+        usable = len(self._lanes.held) <= 1 and self._extra_looks < _MOST_EXTRA_LOOKS
+        self._lane, self._index = lane, self._unreached.last_reached.get(lane.name, -1) if usable else -1

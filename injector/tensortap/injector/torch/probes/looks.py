@@ -38,5 +38,12 @@ def digest(tensor: torch.Tensor) -> int:
     return hash(sample.to("cpu", torch.float32, copy=True).numpy().tobytes())
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Changes with each write. FSDP writes to the local piece of a DTensor, which has a version of its own."""
+    if type(tensor) is torch.Tensor:
+        return tensor._version
+    return int(tensor._version + getattr(tensor, "_local_tensor", tensor)._version)
+
+
 def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:
     return any(bool(dense_values(tensor).any()) for tensor in tensors)

@@ -22,24 +22,27 @@ class EvalMode:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         #: The layers that the passes since the last update went through only in eval mode.
-        self.suspects: list[Layer] = []
+        self._suspects: list[Layer] = []
         self._training: list[Layer] = []
+        self._step = -1
         self._distributed = recorder.locate()[1] > 1
         self._counts: Counter[str] = Counter()
         self._since: dict[str, int] = {}
         self._harmless_until: dict[tuple[str, str], int] = {}
 
     def after_backward(self, backward: Backward) -> None:
-        if backward.count == 1:
-            self.suspects, self._training = [], []
+        if backward.count == 1 or backward.step != self._step:
+            # Passes that the probes slept through were all in training mode.
+            slept = [call.layer for call in backward.calls] if backward.count > 1 else []
+            self._step, self._suspects, self._training = backward.step, [], slept
         for call in backward.calls:
             # DDP's wrapper has a flag of its own, which `model.module.eval()` does not change.
-            in_training = call.training and not (self._distributed and _is_in_eval_mode(call.layer))
-            if call.layer not in (layers := self._training if in_training else self.suspects):
+            in_training = call.training and not (self._distributed and is_in_eval_mode(call.layer))
+            if call.layer not in (layers := self._training if in_training else self._suspects):
                 layers.append(call.layer)
 
     def after_update(self, lane: Lane, step: int) -> None:
-        for layer in self.suspects:
+        for layer in self._suspects if step == self._step else ():
             if layer in self._training or step < self._harmless_until.get((layer.stem, lane.name), 0):
                 continue
             count = self._counts[layer.stem] + 1
@@ -51,7 +54,7 @@ class EvalMode:
         top, held = layer.module(), {id(p.tensor) for p in lane.parameters if p.tensor.requires_grad}
         affected = _affected(top, held) if top is not None else {}
         if not affected:
-            if _is_in_eval_mode(layer):
+            if is_in_eval_mode(layer):
                 self._harmless_until[layer.stem, lane.name] = next_look(step)
             return False
         stem = f"{layer.path}." if layer.path else layer.model.prefix
@@ -70,7 +73,7 @@ class EvalMode:
         return True
 
 
-def _is_in_eval_mode(layer: Layer) -> bool:
+def is_in_eval_mode(layer: Layer) -> bool:
     module = layer.module()
     return module is not None and not module.training
 

@@ -37,8 +37,6 @@ class UnheldParameters:
 
     def __init__(self, recorder: Recorder, lanes: Lanes) -> None:
         self._recorder, self._lanes = recorder, lanes
-        self.has_seen_gradients = False
-        self.changed_at = -2
         self._suspects: dict[str, _Suspect] = {}
         self._moved: set[str] = set()
         self._once_held: set[str] = set()
@@ -52,16 +50,13 @@ class UnheldParameters:
     def after_backward(self, step: int, root: torch.Tensor | None) -> None:
         held = {id(t): t for lane in self._lanes.held if (optimizer := lane.optimizer) for t in held_by(optimizer)}
         if not held:
-            self.has_seen_gradients = True
             return
         self._looked_at = step
         for model, name, module, tensor in self._with_gradients(held, [] if root is None else leaves_of(root)):
-            self.has_seen_gradients = True
             suspect = self._suspects.get(name)
             if suspect is None:
-                since = step - (self.changed_at == step - 1)
                 in_eval_mode = module is not None and not module.training
-                self._suspects[name] = _Suspect(model, since, digest(tensor), tensor.numel(), in_eval_mode, step)
+                self._suspects[name] = _Suspect(model, step, digest(tensor), tensor.numel(), in_eval_mode, step)
             elif suspect.seen_at < step:
                 suspect.seen_at = step
                 if (tensor.is_cpu or may_wait(step) or not suspect.confirmed) and digest(tensor) != suspect.weights:

@@ -16,6 +16,8 @@ class UnreachedParameters:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.has_any = False
+        #: For each optimizer, the index of its last parameter that had a gradient.
+        self.last_reached: dict[str, int] = {}
         self._reached: weakref.WeakSet[Parameter] = weakref.WeakSet()
         self._missed: weakref.WeakSet[Parameter] = weakref.WeakSet()
         #: The step at which each was first seen with no gradient, and its version then.
@@ -23,7 +25,10 @@ class UnreachedParameters:
         self._noted: dict[str, tuple[list[str], bool]] = {}
 
     def after_backward(self, lane: Lane) -> None:
-        self._reached.update(parameter for parameter in lane.parameters if parameter.tensor.grad is not None)
+        for index, parameter in enumerate(lane.parameters):
+            if parameter.tensor.grad is not None:
+                self._reached.add(parameter)
+                self.last_reached[lane.name] = index
 
     def before_update(self, lane: Lane) -> None:
         self.after_backward(lane)

@@ -8,21 +8,23 @@ import torch
 
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch.optimizers import Lane
-from tensortap.injector.torch.probes.looks import any_nonzero, digest, may_wait
+from tensortap.injector.torch.probes.looks import any_nonzero, digest, may_wait, version_of
 
 _FIRST_IDLE_PASS = 4
 
 
 class WastedGradients:
-    """`changed_at` is the step at which a sentinel last missed its gradient, which is a step before we can look."""
-
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.changed_at = -2
         self._idle: weakref.WeakKeyDictionary[Lane, tuple[int, int]] = weakref.WeakKeyDictionary()
         #: What the last backward pass left: its step, and the version of the last gradient if that was not zero.
         self._left: dict[str, tuple[int, int | None]] = {}
         self._discarded: dict[str, int] = {}
+        self._noted: set[str] = set()
+
+    def is_unsure(self) -> bool:
+        """Whether a look at the next step would settle something."""
+        return bool(self._discarded.keys() - self._noted)
 
     def passed_idle(self, lane: Lane) -> None:
         """Accumulation looks the same until the first update, so rules go by whether one ever comes."""
@@ -46,20 +48,22 @@ class WastedGradients:
     def after_backward(self, lane: Lane, step: int) -> None:
         if last := _gradients(lane)[-1:]:
             readable = last[0].is_cpu or may_wait(step)
-            self._left[lane.name] = step, last[0]._version if readable and any_nonzero(last) else None
+            self._left[lane.name] = step, version_of(last[0]) if readable and any_nonzero(last) else None
 
     def before_update(self, lane: Lane, step: int) -> None:
         left_at, version = self._left.pop(lane.name, (-1, None))
         if left_at != step:
+            self._discarded.pop(lane.name, None)
             return
         gradients = _gradients(lane)
-        touched = bool(gradients) and version is not None and gradients[-1]._version != version
+        touched = bool(gradients) and version is not None and version_of(gradients[-1]) != version
         if gradients and not (touched and not any_nonzero(gradients[::-1])):
             self._discarded.pop(lane.name, None)
         elif lane.name in self._discarded:  # once may be a script that drops a bad batch
+            self._noted.add(lane.name)
             self._recorder.note("discarded_gradients", lane.name, step=self._discarded[lane.name], optimizer=lane.name)
         else:
-            self._discarded[lane.name] = step - (self.changed_at == step - 1)
+            self._discarded[lane.name] = step
 
 
 def _gradients(lane: Lane) -> list[torch.Tensor]:
