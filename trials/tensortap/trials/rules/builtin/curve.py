@@ -25,6 +25,7 @@ class Curve:
     ends_non_finite: Whether the phase ended with the run's first NaN.
     chance: What a classifier that guesses would score, if that is known. NaN otherwise.
     output_variance: That of the model's output at the start. NaN if unknown.
+    untrained: Where the same loss began in the run's first phase. NaN for that phase itself.
     rows: The size of a batch. 0 if unknown.
     """
 
@@ -35,6 +36,7 @@ class Curve:
     ends_non_finite: bool
     chance: float
     output_variance: float
+    untrained: float
     rows: int
 
     @property
@@ -88,7 +90,8 @@ class Curve:
     @property
     def began_trained(self) -> bool:
         """Whether the model was good from the start, as a checkpoint is, so that a flat loss is no fault."""
-        return bool(self.start < (0.7 * self.chance if self.chance > 0 else 0.5 * self.output_variance))
+        good = 0.7 * self.chance if self.chance > 0 else 0.5 * self.output_variance
+        return bool(self.start < good or self.start < 0.5 * self.untrained)
 
     @cached_property
     def smooth(self) -> Floats:

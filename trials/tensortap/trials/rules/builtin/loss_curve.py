@@ -79,8 +79,9 @@ def _spikes(record: Record, curve: Curve) -> Iterator[tuple[int, float, bool]]:
 def _is_unlike_the_rest(events: list[dict[str, Any]], step: int) -> bool:
     """Whether the step had a short batch or another task. Only the first such steps are noted; later ones recur."""
     steps = sorted({event["step"] for event in events})
-    periods = set(np.diff(steps).tolist()) if any(event["last"] for event in events) and step > steps[-1] else set()
-    return step in steps or len(periods) > 1 or any((step - steps[-1]) % period == 0 for period in periods)
+    if any(event["last"] for event in events) and step > steps[-1]:
+        return (step - steps[-1]) % int(np.gcd.reduce(np.diff(steps))) == 0
+    return step in steps
 
 
 @rule(needs.LOSSES)

@@ -50,9 +50,9 @@ def _passes(trial: Trial, name: str) -> Samples:
     steps, values = tensor.series("value", ModeKeys.EVAL)
     if not len(steps):
         return Samples()
-    all_steps, own = np.array(trial.steps(ModeKeys.EVAL, True)), np.empty(len(steps), np.int64)
+    own = np.empty(len(steps), np.int64)
     # Within a pass, global and EVAL steps advance together, so only the ends of each pass need looking up.
-    pending = [(0, len(steps) - 1)] if len(all_steps) else []
+    pending = [(0, len(steps) - 1)]
     while pending:
         low, high = pending.pop()
         before = [trial.global_step(ModeKeys.EVAL, int(steps[end])) - steps[end] for end in (low, high)]

@@ -176,18 +176,22 @@ class Record:
         return f" {curve.course.capitalize()}." if curve and curve.should_fall and curve.length > 1 else ""
 
     def _curve(self, info: TensorInfo, loss: Samples, stop: int, contested: bool) -> Curve:
-        first = int(loss.steps[0])
-        outputs = [i.name for i in self.of_kind(Kind.MODEL_OUTPUT) if self.samples(i.name, "std").at(first) >= 0]
+        # A phase may begin between two sampled steps, and a short one may have none.
+        spreads = {i.name: self.samples(i.name, "std") for i in self.of_kind(Kind.MODEL_OUTPUT)}
+        during = {name: found for name, std in spreads.items() if len(found := std.between(loss.steps[0], stop))}
+        outputs = list(during or spreads)
         shape = self.shape(outputs[-1]) if outputs else ()
         function, chance = info.layer_type.lower().replace("_", ""), np.nan
         if re.search("bce|binarycross", function):
             chance = math.log(2)
         elif re.search("crossentropy|nll", function) and len(shape) > 1:
             chance = math.log(max(shape[1 if len(shape) > 3 else -1], 1))
-        variance = self.samples(outputs[-1], "std").at(first) ** 2 if outputs else np.nan
+        variance = during[outputs[-1]].values[0] ** 2 if during else np.nan
+        earlier = self.scalars(info.name).between(0, loss.steps[0]).values[:3]
+        untrained = float(np.median(earlier)) if len(earlier) else np.nan
         non_finite = self.incident is not None and stop >= self.incident.step
         rows = math.prod(shape[:1] if len(shape) != 3 else shape[:2]) if shape else 0
-        return Curve(info, loss, stop, contested, non_finite, chance, variance, rows)
+        return Curve(info, loss, stop, contested, non_finite, chance, variance, untrained, rows)
 
     def _read(self, name: str, statistic: str, worker: str | None) -> Samples:
         tensor = self.trial.tensor(name)

@@ -18,6 +18,8 @@ from tensortap.trials.trial import Trial
 
 _RELU = re.compile("(relu6?|threshold)$", re.IGNORECASE)
 _SQUASHES = re.compile("(tanh|(hard)?sigmoid|hardtanh|(simple)?rnn(cell)?)$", re.IGNORECASE)
+#: Keras's and Gluon's layers, whose output has been through their activation.
+_INCLUDES_ACTIVATION = re.compile(r"(Dense|Conv\dD)$")
 _KEEPS_VALUES = re.compile("Dropout|Flatten|Identity|Pool|Sequential")
 
 
@@ -55,20 +57,14 @@ def _sites(record: Record, function: re.Pattern[str]) -> Iterator[_Site]:
         if info.model in feeders:
             if is_output and function.match(info.layer_type):
                 yield _Site(info, None if record.has_weights(info) else before, feeders[info.model])
-            elif is_output and record.has_weights(info):  # a Keras layer includes its activation
-                yield from [_Site(info, None, info)] * (
-                    info.layer_type.startswith(("Dense", "Conv")) and _is_keras(info)
-                )
+            elif is_output and _INCLUDES_ACTIVATION.match(info.layer_type):
+                yield _Site(info, None, info)
             elif not is_output and before is not None and not function.match(before.layer_type):
                 yield _Site(info, before, feeders[info.model])
         if is_output and not _KEEPS_VALUES.search(info.layer_type):
             previous[info.model] = info
         elif not is_output and (record.has_weights(info) or _KEEPS_VALUES.search(info.layer_type)):
             previous.pop(info.model, None)
-
-
-def _is_keras(info: TensorInfo) -> bool:
-    return info.layer_type == "Dense" or info.layer_type.endswith("D")
 
 
 @rule(needs.LAYERS, needs.LOSSES)
