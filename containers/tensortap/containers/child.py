@@ -24,6 +24,7 @@ class Command:
     name: What messages call it. They never show the arguments, which may hold secrets.
     batch: True when no person is at the other end. The end of its stderr is then kept, to explain a failure, and
         the processes that it leaves behind are ended. Otherwise it gets our streams untouched.
+    python: The interpreter that has the job's packages.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Command:
     variables: Mapping[str, str]
     folder: str | None = None
     batch: bool = False
+    python: str = sys.executable
 
 
 class Child:

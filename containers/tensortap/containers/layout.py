@@ -50,6 +50,18 @@ class Layout:
     def spool(self) -> Path:
         return self.output / "tensors"
 
+    @property
+    def rule_results(self) -> Path:
+        """The file in which `train` keeps each rule's status up to date."""
+        return self.output / "rules.json"
+
+    def read_rule_results(self) -> list[dict[str, Any]]:
+        """Empty until a rule has a result."""
+        try:
+            return list(json.loads(self.rule_results.read_bytes()))
+        except (OSError, ValueError):
+            return []
+
     def channel(self, name: str) -> Path:
         return self.input / "data" / name
 

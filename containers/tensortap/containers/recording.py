@@ -6,12 +6,15 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensortap.containers.messages import say
 from tensortap.core import environment
+from tensortap.core.config import parse_config
+from tensortap.core.config.parser import RULE_COLLECTIONS
+from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import StoreError, TensortapError
 from tensortap.core.format import keys
 from tensortap.core.format.markers import Markers, read_marker
@@ -22,14 +25,16 @@ from tensortap.core.upload import Uploader
 class Recording:
     """The script writes only to `folder`. With `remote`, that is a spool, which we upload while the script runs.
 
-    Creating it starts the trial, or raises `StoreError` if that cannot be written. Nothing later raises.
+    Creating it starts the trial, or raises `StoreError` if that cannot be written. Later writes never raise.
     """
 
     def __init__(self, document: Mapping[str, Any], folder: str, remote: str | None, facts: Mapping[str, Any]) -> None:
         self._store, self._token = FolderStore(folder), keys.new_token()
         self.path = open_store(remote).location if remote else self._store.location
-        self._markers = Markers(self._store, keys.Stream.new(self._token, "host"))
-        self._markers.start(facts)
+        self.folder, self.job_name = self._store.location, str(facts.get("job_name", ""))
+        self.stream, self.rules = keys.Stream.new(self._token, "host"), rules_of(document)
+        self._markers = Markers(self._store, self.stream)
+        self._markers.start({**facts, "rules": [spec.describe() for spec in self.rules]} if self.rules else facts)
         self._warned = False
         self.delivered = False
 
@@ -40,8 +45,22 @@ class Recording:
             self._uploader.start()
 
         self._config = Path(tempfile.mkdtemp(prefix="tensortap-"), "config.json")
-        own = {key: value for key, value in document.items() if key != "S3OutputPath"}
-        self._config.write_text(json.dumps({**own, "LocalPath": self._store.location}))
+        own = {key: value for key, value in document.items() if key not in ("S3OutputPath", "Rules")}
+        self._document = {**own, "LocalPath": self._store.location}
+        self._config.write_text(json.dumps(self._document))
+
+    def add_needs(self, needs: Sequence[Mapping[str, Any]]) -> None:
+        """Has the script save what rules need. Raises `ConfigError` if that is not a list of collections."""
+        document = {**self._document, RULE_COLLECTIONS: [*(self._document.get(RULE_COLLECTIONS) or ()), *needs]}
+        parse_config(document, "What the rules need")
+        self._config.write_text(json.dumps(document))
+
+    def keep(self, key: str, data: bytes) -> None:
+        """Adds an object to the trial after its end. It stays in the spool if the rest has."""
+        try:
+            open_store(self.path if self.delivered else self.folder).put(key, data)
+        except StoreError as error:
+            say(f"{error} The trial lacks {key}.")
 
     def variables(self) -> dict[str, str]:
         """What turns injection on in the script, and makes its streams part of this job."""

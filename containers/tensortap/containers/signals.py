@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from tensortap.core.errors import ConfigError
@@ -13,6 +13,7 @@ from tensortap.core.errors import ConfigError
 STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
 _PASSED_ON = STOPPING | {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 GRACE_VARIABLE = "TENSORTAP_STOP_GRACE"
+TIMEOUT_VARIABLE = "TENSORTAP_RULE_TIMEOUT"
 
 Signals = deque[int]
 
@@ -35,9 +36,13 @@ def caught_signals() -> Iterator[Signals]:
 
 def grace_seconds() -> float:
     """How long a script may take to end after SIGTERM. The default is SageMaker's."""
-    text = os.environ.get(GRACE_VARIABLE) or "120"
+    return seconds_from(os.environ, GRACE_VARIABLE, 120)
+
+
+def seconds_from(variables: Mapping[str, str], name: str, default: int) -> float:
+    text = variables.get(name) or str(default)
     if not text.replace(".", "", 1).isdecimal():
-        raise ConfigError(f"{GRACE_VARIABLE} is {text!r}. Set it to a number of seconds.")
+        raise ConfigError(f"{name} is {text!r}. Set it to a number of seconds.")
     return float(text)
 
 

@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tensortap.containers.child import Child, Command
 from tensortap.containers.messages import say
@@ -54,18 +55,32 @@ def script_variables() -> dict[str, str]:
 
 
 class Supervisor:
-    def __init__(self, recording: Recording | None, signals: Signals, watches: Sequence[Watch] = ()) -> None:
-        self._recording, self._signals, self._watches = recording, signals, watches
+    """It evaluates the recording's rules, and keeps their statuses in the file `rule_results`."""
+
+    def __init__(
+        self,
+        recording: Recording | None,
+        signals: Signals,
+        watches: Sequence[Watch] = (),
+        rule_results: Path | None = None,
+    ) -> None:
+        self._recording, self._signals, self._watches = recording, signals, list(watches)
+        self._rules = None
+        if recording and recording.rules:
+            from tensortap.containers.rules.live import LiveRules  # loads NumPy
+
+            self._rules = LiveRules(recording, rule_results)
+            self._watches.append(self._rules.watch)
         self._grace = grace_seconds()
         self._stop_reason = ""
         self._kill_at = self._interrupted_until = 0.0
 
     def run(self, commands: Sequence[Command]) -> Outcome:
-        """Runs them in order until one does not complete, then ends the trial."""
+        """Runs them in order until one does not complete, then ends the trial. The last is the script."""
         outcome = Outcome("failed", 1, "The supervisor failed.")
         try:
             for command in commands:
-                if (outcome := self._run(command)).status != "completed":
+                if (outcome := self._run(command, command is commands[-1])).status != "completed":
                     break
         finally:
             if self._recording:
@@ -73,12 +88,24 @@ class Supervisor:
                 self._recording.end(
                     outcome.status, outcome.reason, outcome.exit_code, give_up=lambda: signal.SIGINT in self._signals
                 )
+            if self._rules:
+                self._rules.finish(outcome.status == "stopped", self._is_told_to_stop)
         return outcome
 
-    def _run(self, command: Command) -> Outcome:
+    def _is_told_to_stop(self) -> bool:
+        return not STOPPING.isdisjoint(tuple(self._signals))
+
+    def _while_rules_load(self) -> bool:
         if self._recording:
-            command = dataclasses.replace(command, variables={**command.variables, **self._recording.variables()})
+            self._recording.beat()
+        return self._is_told_to_stop()
+
+    def _run(self, command: Command, is_script: bool) -> Outcome:
         try:
+            if self._rules and is_script:
+                self._rules.start(command, script_variables(), self._while_rules_load)
+            if self._recording:
+                command = dataclasses.replace(command, variables={**command.variables, **self._recording.variables()})
             child = Child(command)
         except ConfigError as error:
             return Outcome("failed", 2, str(error))

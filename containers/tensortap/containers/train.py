@@ -17,6 +17,7 @@ from tensortap.containers.layout import DEBUG_HOOK, HYPERPARAMETERS, Layout
 from tensortap.containers.messages import say
 from tensortap.containers.recording import Recording
 from tensortap.containers.requirements import overlay_environment
+from tensortap.containers.rules.checking import checked_rules
 from tensortap.containers.secrets import redact
 from tensortap.containers.signals import Signals, caught_signals
 from tensortap.containers.supervisor import Outcome, Supervisor, script_variables, time_limit
@@ -60,9 +61,11 @@ def _run(layout: Layout, signals: Signals, base: Mapping[str, str], scratch: Pat
     recording = None
     if (document := layout.read_config(DEBUG_HOOK)) is not None:
         config = parse_config(document, str(layout.config / DEBUG_HOOK))
+        if config.rules:
+            document = checked_rules(document, str(layout.config / DEBUG_HOOK), str(layout.config))
         facts = {"job_name": job_name, "hyperparameters": redact(given.user)}
         recording = Recording(document, config.local_path or str(layout.spool), config.s3_path, facts)
-    outcome = Supervisor(recording, signals, watches).run(commands)
+    outcome = Supervisor(recording, signals, watches, layout.rule_results).run(commands)
     if recording and recording.delivered:
         recording.remove_spool()
     return outcome
@@ -88,7 +91,7 @@ def _commands(
 
     interpreter = {".py": [python], ".sh": [shutil.which("bash") or "sh"]}.get(Path(program).suffix, [])
     arguments = (*interpreter, os.path.join(".", program) if not interpreter else program, *given.arguments())
-    script = Command(program, arguments, variables, str(code), batch=True)
+    script = Command(program, arguments, variables, str(code), batch=True, python=python)
     if not has_requirements:
         return [script]
     pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r", "requirements.txt")

@@ -1,8 +1,20 @@
 """Estimators that run an unedited training script and record it, under the names of SageMaker's SDK, version 2."""
 
+from tensortap.sdk import rule_configs
 from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig
 from tensortap.sdk.estimator import Estimator
 from tensortap.sdk.frameworks import PyTorch
 from tensortap.sdk.job import JobFailed, TrainingJob
+from tensortap.sdk.rules import ProfilerRule, Rule
 
-__all__ = ["CollectionConfig", "DebuggerHookConfig", "Estimator", "JobFailed", "PyTorch", "TrainingJob"]
+__all__ = [
+    "CollectionConfig",
+    "DebuggerHookConfig",
+    "Estimator",
+    "JobFailed",
+    "ProfilerRule",
+    "PyTorch",
+    "Rule",
+    "TrainingJob",
+    "rule_configs",
+]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensortap.containers.rules.checking import checked_rules
 from tensortap.core.config import parse_config
 from tensortap.core.errors import ConfigError
 
@@ -32,16 +33,18 @@ class DebuggerHookConfig:
     collection_configs: Sequence[CollectionConfig] | None = None
 
 
-def debug_document(config: DebuggerHookConfig) -> dict[str, Any]:
+def debug_document(config: DebuggerHookConfig, rules: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
     """The checked debughookconfig.json, less its paths."""
-    collections = config.collection_configs or []
-    if not isinstance(collections, list | tuple) or not all(isinstance(one, CollectionConfig) for one in collections):
-        raise ConfigError('collection_configs must be a list such as [CollectionConfig("gradients")].')
     document = {
         "HookParameters": config.hook_parameters,
-        "CollectionConfigurations": [
-            {"CollectionName": one.name, "CollectionParameters": one.parameters} for one in collections
-        ],
+        "CollectionConfigurations": collection_entries(config.collection_configs, "collection_configs"),
     }
     parse_config(document, "debugger_hook_config")
-    return document
+    return checked_rules({**document, "Rules": rules}, "rules", os.getcwd()) if rules else document
+
+
+def collection_entries(collections: Sequence[CollectionConfig] | None, argument: str) -> list[dict[str, Any]]:
+    collections = collections or []
+    if not isinstance(collections, list | tuple) or not all(isinstance(one, CollectionConfig) for one in collections):
+        raise ConfigError(f'{argument} must be a list such as [CollectionConfig("gradients")].')
+    return [{"CollectionName": one.name, "CollectionParameters": one.parameters} for one in collections]

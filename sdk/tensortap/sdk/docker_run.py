@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,7 +20,10 @@ from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils.socket import frames_iter
 
 from tensortap.containers.engine import EngineError, connect
-from tensortap.containers.signals import GRACE_VARIABLE, STOPPING, Signals, grace_seconds
+from tensortap.containers.network import is_loopback
+from tensortap.containers.signals import GRACE_VARIABLE, STOPPING, TIMEOUT_VARIABLE, Signals, grace_seconds
+from tensortap.core.config import RuleSpec
+from tensortap.core.stores import is_s3
 
 LABEL = "tensortap.job"
 HOST = "algo-1"
@@ -36,6 +38,7 @@ class ContainerSpec:
     program: Replaces the image's entry point, unless it is None.
     mounts: The host's path for each path in the container.
     aws: Whether the container gets this user's AWS credentials, region and endpoint.
+    loopback: Whether it must reach a server on this machine's loopback.
     """
 
     name: str
@@ -48,6 +51,19 @@ class ContainerSpec:
     aws: bool = False
     stdin: bool = False
     gpus: bool = False
+    loopback: bool = False
+
+    def reaching(self, rules: Sequence[RuleSpec]) -> ContainerSpec:
+        """With what it takes to reach these rules' other trials and webhooks."""
+        others = [path for rule in rules for path in rule.other_trials]
+        timeout = {name: value for name, value in os.environ.items() if name == TIMEOUT_VARIABLE}
+        return replace(
+            self,
+            mounts={**{path: path for path in others if not is_s3(path)}, **self.mounts},
+            variables={**timeout, **self.variables},
+            aws=self.aws or any(map(is_s3, others)),
+            loopback=any(is_loopback(url) for rule in rules for url in rule.webhooks),
+        )
 
 
 def run_container(spec: ContainerSpec, signals: Signals) -> int:
@@ -112,15 +128,16 @@ def _settings(client: docker.DockerClient, spec: ContainerSpec) -> dict[str, Any
     # The user has no entry in the image's /etc/passwd, and libraries ask for a name and a home.
     variables = {"USER": "tensortap", "HOME": "/tmp", GRACE_VARIABLE: f"{grace_seconds():f}"}
     variables |= {**(_aws_variables() if spec.aws else {}), **spec.variables}
-    network: dict[str, Any] = {}
-    for name in (name for name in _ENDPOINTS if _is_loopback(variables.get(name, ""))):
+    shared = {"network_mode": "host", "extra_hosts": {HOST: "127.0.0.1"}}
+    network: dict[str, Any] = shared if spec.loopback else {}
+    for name in (name for name in _ENDPOINTS if is_loopback(variables.get(name, ""))):
         if "Docker Desktop" in engine.get("OperatingSystem", ""):
             url = urlsplit(variables[name])
             variables[name] = url._replace(
                 netloc="host.docker.internal" + (f":{url.port}" if url.port else "")
             ).geturl()
         else:
-            network = {"network_mode": "host", "extra_hosts": {HOST: "127.0.0.1"}}
+            network = shared
     # A rootless engine already maps the container's root to the calling user.
     rootless = any("rootless" in option for option in engine.get("SecurityOptions") or ())
     return {
@@ -156,12 +173,3 @@ def _aws_variables() -> dict[str, str]:
         variables["AWS_ACCESS_KEY_ID"], variables["AWS_SECRET_ACCESS_KEY"] = frozen.access_key, frozen.secret_key
         variables["AWS_SESSION_TOKEN"] = frozen.token
     return {name: value for name, value in variables.items() if value}
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified

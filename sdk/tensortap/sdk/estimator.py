@@ -24,12 +24,13 @@ from tensortap.sdk.plan import (
     plan_environment,
     plan_source,
 )
+from tensortap.sdk.rules import Rule, rule_entries
 
 #: SageMaker's arguments that we lack, each with the value, besides None or an empty one, that asks for nothing.
 _HARMLESS: Mapping[str, object] = {
     **dict.fromkeys(("checkpoint_local_path", "checkpoint_s3_uri", "code_location", "distribution", "max_wait")),
     **dict.fromkeys(("enable_network_isolation", "experiment_config", "metric_definitions", "profiler_config")),
-    **dict.fromkeys(("rules", "sagemaker_session", "security_group_ids", "subnets", "tags", "use_spot_instances")),
+    **dict.fromkeys(("sagemaker_session", "security_group_ids", "subnets", "tags", "use_spot_instances")),
     "tensorboard_output_config": None,
     "disable_profiler": True,
     "input_mode": "File",
@@ -59,6 +60,7 @@ class Estimator:
         base_job_name: str | None = None,
         max_run: float = 24 * 60 * 60,
         debugger_hook_config: DebuggerHookConfig | bool | None = None,
+        rules: Sequence[Rule] | None = None,
         **unsupported: Any,
     ) -> None:
         _refuse(unsupported, type(self))
@@ -74,6 +76,7 @@ class Estimator:
         self._hyperparameters, self.arguments = dict(hyperparameters or {}), list(arguments or ())
         self.environment, self.output_path = dict(environment or {}), output_path
         self.base_job_name, self.max_run, self.debugger_hook_config = base_job_name, max_run, debugger_hook_config
+        self.rules = [] if rules is None else rules
         self.latest_training_job: TrainingJob | None = None
         self.jobs: list[TrainingJob] = []
         self._latest_plan: JobPlan | None = None
@@ -128,7 +131,7 @@ class Estimator:
         return None if hook is False else hook if isinstance(hook, DebuggerHookConfig) else DebuggerHookConfig()
 
     def _check_settings(self) -> None:
-        """What can be checked without touching a disk or a network."""
+        """What can be checked without a network, and before the script exists."""
         backends.check_instance_type(self.instance_type)
         if self.instance_count not in (None, 1):
             raise ConfigError(f"instance_count is {self.instance_count!r}, but a job runs on one host. Use 1.")
@@ -140,7 +143,9 @@ class Estimator:
         if self.entry_point is None and not (in_container and self.image_uri):
             raise ConfigError("entry_point is missing. Name the script to run.")
         if hook := self._hook():
-            debug_document(hook)
+            debug_document(hook, rule_entries(self.rules))
+        elif self.rules:
+            raise ConfigError("Rules need a trial, but debugger_hook_config is False. Remove one or the other.")
 
     def _plan(self, inputs: Location | Mapping[str, Location] | None, job_name: str | None) -> JobPlan:
         self._check_settings()
@@ -165,7 +170,7 @@ class Estimator:
             channels=plan_channels(inputs),
             output=f"{output}/{name}/output",
             trial=f"{locate(hook.s3_output_path or output)}/{name}/debug-output" if hook else None,
-            debug=debug_document(hook) if hook else None,
+            debug=debug_document(hook, rule_entries(self.rules)) if hook else None,
             container_trial=hook.container_local_output_path if hook else None,
         )
 

@@ -25,6 +25,10 @@ class TrainingJob(ABC):
         `TrainingJobStatus` is InProgress, Stopping, Completed, Failed or Stopped.
         """
 
+    def rule_job_summary(self) -> list[dict[str, Any]]:
+        """For each rule, in order: its `RuleConfigurationName`, `RuleEvaluationStatus`, `StatusDetails` and so on."""
+        return list(self.describe().get("DebugRuleEvaluationStatuses", ()))
+
     @abstractmethod
     def stop(self) -> None:
         """Sends the script SIGTERM, and returns at once. A job that has ended is left as it is."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
+from tensortap.core.config import RuleSpec
+from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import is_s3, open_store, split_s3
 
@@ -47,6 +49,10 @@ class JobPlan:
     @property
     def model_data(self) -> str:
         return f"{self.output}/model.tar.gz"
+
+    @property
+    def rules(self) -> tuple[RuleSpec, ...]:
+        return rules_of(self.debug or {})
 
 
 def locate(path: Location) -> str:

@@ -17,9 +17,11 @@ from typing import Any
 from tensortap.containers.child import Command
 from tensortap.containers.messages import say
 from tensortap.containers.recording import Recording
+from tensortap.containers.rules.checking import checked_rules
 from tensortap.containers.signals import caught_signals
 from tensortap.containers.supervisor import Supervisor, script_variables
 from tensortap.core.config import parse_config, read_document
+from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError, StoreError, did_you_mean
 from tensortap.core.stores import is_s3
 from tensortap.sdk.plan import DEFAULT_OUTPUT, locate, new_job_name
@@ -45,6 +47,8 @@ class RunPlan:
 def plan_run(command: Sequence[str], config_file: Path | None, out: str | None) -> RunPlan:
     document = read_document(config_file) if config_file else {}
     config = parse_config(document, str(config_file))
+    if config_file and config.rules:
+        document = checked_rules(document, str(config_file), str(config_file.parent))
     if command[0].endswith(_SCRIPT_SUFFIXES) and not os.path.exists(command[0]) and not shutil.which(command[0]):
         near = did_you_mean(command[0], map(str, Path(command[0]).parent.glob("*.py")))
         raise ConfigError(f"There is no script {command[0]}.{near or ' Check the path.'}")
@@ -112,6 +116,8 @@ def run_in_image(plan: RunPlan, image: str) -> int:
     folders = [os.getcwd()]
     if plan.command[0].endswith((*_SCRIPT_SUFFIXES, ".sh")) and os.path.exists(plan.command[0]):
         folders.append(os.path.dirname(os.path.abspath(plan.command[0])))
+    rules = rules_of(plan.document)
+    folders += [os.path.dirname(rule.source) for rule in rules if rule.source]
     if "/" in folders:
         raise ConfigError("The root folder cannot be mounted in a container. Run this from your project's folder.")
     if written := plan.spool if is_s3(plan.trial) else plan.trial:
@@ -135,7 +141,7 @@ def run_in_image(plan: RunPlan, image: str) -> int:
     )
     try:
         with caught_signals() as signals:
-            return run_container(spec, signals)
+            return run_container(spec.reaching(rules), signals)
     finally:
         config.unlink()
         with suppress(OSError):  # it still holds a spool that did not reach S3

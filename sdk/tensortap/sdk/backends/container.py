@@ -65,7 +65,7 @@ def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
         aws=any(is_s3(path or "") for path in (plan.trial, plan.output, *plan.channels.values())),
         gpus=plan.instance_type == "local_gpu",
     )
-    return run_container(spec, signals)
+    return run_container(spec.reaching(plan.rules), signals)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class _LocalJob(TrainingJob):
         self._result, self._stopping = Result("InProgress"), False
         self._ready, self._ended = threading.Event(), threading.Event()
         self._end_time: datetime | None = None
+        self._rule_results: dict[str, dict[str, Any]] = {}
 
         # The runner removes the folder at the end; this descriptor keeps the log readable.
         self._log = os.open(folder / LOG, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o644)
@@ -133,8 +134,37 @@ class _LocalJob(TrainingJob):
             "CreationTime": self._created,
             "TrainingStartTime": self._created,
             "TrainingEndTime": ended,
+            "DebugRuleEvaluationStatuses": self._rule_statuses(result) or None,
         }
         return {key: value for key, value in description.items() if value is not None}
+
+    def _rule_statuses(self, job: Result) -> list[dict[str, Any]]:
+        # The runner removes the job's folder just before it reports, so what was last read there stands meanwhile.
+        results = job.rules or layout_of(self._folder).read_rule_results()
+        self._rule_results.update({result["name"]: result for result in results})
+        statuses = []
+        for spec in self._plan.rules:
+            result = self._rule_results.get(spec.name, {})
+            status, details = result.get("status", "InProgress"), result.get("details", "")
+            if status == "InProgress" and job.status != "InProgress":
+                status, details = (
+                    "Stopped" if job.status == "Stopped" else "Error",
+                    "The job ended before the rule did.",
+                )
+            elif status == "InProgress" and self._stopping:
+                status = "Stopping"
+            statuses.append(
+                {
+                    "RuleConfigurationName": spec.name,
+                    "RuleEvaluationJobArn": f"local:{self.name}/{spec.name}",
+                    "RuleEvaluationStatus": status,
+                    "StatusDetails": details,
+                    "LastModifiedTime": datetime.fromtimestamp(result["time"], timezone.utc)
+                    if result
+                    else self._created,
+                }
+            )
+        return statuses
 
     def stop(self) -> None:
         self._ready.wait(_START_SECONDS)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tensortap.containers.layout import Layout
 from tensortap.containers.signals import Signals, caught_signals, describe_exit
@@ -35,6 +35,7 @@ class Result:
     status: str
     reason: str = ""
     warnings: list[str] = field(default_factory=list)
+    rules: list[dict[str, Any]] = field(default_factory=list)
 
 
 def layout_of(folder: Path) -> Layout:
@@ -49,6 +50,7 @@ def main(execute: Execute) -> None:
         with suppress(BrokenPipeError):
             os.write(report, b"ready\n")
         result = _run(execute, plan, folder, signals)
+        result.rules = layout_of(folder).read_rule_results()
         if _save(plan, folder, result):
             _tidy(plan, folder, result)
         with suppress(BrokenPipeError), open(report, "w") as pipe:

@@ -1,0 +1,1 @@
+"""Rules evaluated while a job runs."""
