@@ -10,6 +10,7 @@ from typing import Any
 from tensortap.trials.diagnosis.grouping import group
 from tensortap.trials.rules import Finding, Rule, Skipped, as_rule, evaluate
 from tensortap.trials.rules.builtin import BUILT_IN_RULES
+from tensortap.trials.rules.configured import configured_rules
 from tensortap.trials.rules.rule import Check
 from tensortap.trials.trial import Trial, create_trial, no_refresh
 
@@ -41,9 +42,9 @@ class Diagnosis:
 
 
 def diagnose(trial: Trial | str | os.PathLike[str], rules: Iterable[Rule | type[Rule] | Check] = ()) -> Diagnosis:
-    """Runs the built-in rules, and then any further `rules`, on what a trial has so far."""
+    """Runs the built-in rules, those that the job was configured with and any further `rules` on the trial so far."""
     trial = trial if isinstance(trial, Trial) else create_trial(trial)
-    further = [as_rule(given) for given in rules]
+    further = [*configured_rules(trial), *map(as_rule, rules)]
     _ = trial.status  # a live trial catches up here, and then holds still so that all rules see the same steps
     with no_refresh(trial):
         built_in = [(one, evaluate(one, trial)) for one in BUILT_IN_RULES]

@@ -132,6 +132,8 @@ def _too_high(record: Record, curve: Curve, rates: Samples, ratios: Samples, kil
             return None
     if not harmful and not (ratio >= 1 and growth >= 5):
         return None
+    if len(large := ratios.where(ratios.values >= _LARGE).between(step)):
+        ratio = float(large.values[0])  # later ones are of a model that has already blown up
     size = f"{number(ratio)} times" if ratio >= 1 else f"{percent(ratio)} of"
     updates = f"an update is {size} the size of the weights, where 0.1% is usual, and " if ratio >= _LARGE else ""
     peak = int(values.argmax())
