@@ -32,6 +32,7 @@ from tensortap.trials.rules.sagemaker.run import Run
 from tensortap.trials.timeline import Ints
 
 _FEWEST_OF_A_CLASS = 5
+_FEWEST_STEPS = 20
 _MOST_BATCHES = 1000
 _CONFUSION_SAMPLES = 2000
 
@@ -77,6 +78,8 @@ def _predicted(scores: NDArray[Any], labels: Ints, are_logits: bool, argmax: boo
 def _outcomes(run: Run, labels: str, predictions: str, samples: int, argmax: bool = False) -> tuple[Ints, Ints]:
     """The labels and predicted classes of the model as it is now: from evaluation, or else from late in training."""
     tensor, trained = run.trial.tensor(labels), run.trial.step_count(run.mode)
+    if trained < _FEWEST_STEPS or run.is_warming_up:
+        raise CannotRun(f"Predictions are judged after the warm-up, and after {_FEWEST_STEPS} training steps or more.")
     evaluated = np.array(tensor.steps(ModeKeys.EVAL), np.int64)
     before = run.steps_before(evaluated)
     mode, first = run.mode, trained * 3 // 4

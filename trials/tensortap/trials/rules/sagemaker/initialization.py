@@ -89,7 +89,7 @@ class PoorWeightInitialization(BuiltIn):
         largest = max((np.nan_to_num(spread).max() for spread in spreads.values()), default=0.0)
         for info in run.matrices(Kind.GRADIENT):
             spread = spreads.get(info, first[:0])[:seen]
-            if len(spread) < 2 or not np.isfinite(spread).all() or (spread[0] == 0 and spread[-1] > 0):
+            if len(spread) < 2 or not np.isfinite(spread).all() or spread[-1] > 3 * spread[0]:
                 continue
             if spread.max() < self.distribution_range and spread.max() <= _STARVED * largest:
                 yield Finding(

@@ -102,19 +102,24 @@ class LossNotDecreasing(Selecting):
 
     def _never_fell(self, run: Run, loss: Series) -> tuple[int, str] | None:
         values = loss.values[np.isfinite(loss.values)]
-        if run.is_live and (len(values) < _WINDOWS_TO_BEGIN * self.num_steps or run.is_warming_up):
+        if run.is_live and len(values) < _WINDOWS_TO_BEGIN * self.num_steps:
             return None
         last = values[-max(self.num_steps, len(values) // 3) :]
         end, noise = last.mean(), _noise(last)
         starts = [values[:1], values[: self.num_steps], values[: len(last)]]
         if starts[1].mean() > values[0] + 4 * noise:  # coming down from a blow-up is no progress
             starts = starts[:1]
-        elif 0 < starts[1].mean() < _SETTLES * end and len(values) >= _WINDOWS_TO_BEGIN * self.num_steps:
+        elif (
+            0 < max(values[:2].mean(), starts[1].mean()) < _SETTLES * end
+            and len(values) >= _WINDOWS_TO_BEGIN * self.num_steps
+        ):
             starts = [values[len(values) // 10 : len(values) // 10 + len(last)]]
         for start in starts:
             doubt = 3 * noise * np.sqrt(1 / len(start) + 1 / len(last))
             if start.mean() - end > abs(start.mean()) * self.diff_percent / 100 + doubt:
                 return None
+        if run.is_warming_up:
+            raise CannotRun("The loss has not fallen, but the learning rate is still warming up.")
         return int(loss.steps[0]), (
             f"went from {number(starts[-1].mean())} to {number(end)} by step {loss.steps[-1]}, which is no fall of "
             f"{self.diff_percent:g}% beyond its noise"
@@ -247,7 +252,10 @@ class Overtraining(BuiltIn):
             return
         # Any run ends on a plateau. It is a waste once it is most of the run, and validation gains nothing either.
         stretches = _blocks(curves.loss, _STRETCH)
-        idle = int(self._waits(stretches.values)[-1]) if len(stretches.steps) else 0
+        luck = 4 * _noise(curves.loss.values[-_STRETCH:]) / np.sqrt(_STRETCH)
+        low = np.nanmin(stretches.values, initial=np.inf)
+        at_the_low = np.flatnonzero(stretches.values <= low + min(self.delta, 0.1 * abs(low)) + luck)
+        idle = len(stretches.steps) - 1 - int(at_the_low[0]) if len(at_the_low) else 0
         if idle >= max(self.patience_train, 0.75 * len(stretches.steps)):
             step = stretches.steps[-idle]
             if not len(steps) or steps[-1 - waits[-1]] <= step + _STRETCH:

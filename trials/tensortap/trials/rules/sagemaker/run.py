@@ -151,7 +151,7 @@ class Run:
     @cached_property
     def is_warming_up(self) -> bool:
         rates = self.learning_rate.values
-        return self.is_live and len(rates) > 1 and bool(rates[-1] > rates[:-1].max())
+        return len(rates) > 1 and bool(rates[-1] > rates[:-1].max())
 
     def steps_before(self, eval_steps: Ints) -> Ints:
         """How many other steps came before each of these EVAL steps."""

@@ -135,7 +135,7 @@ class UnchangedTensor(Selecting):
 
     def faults(self, run: Run) -> Iterator[Finding]:
         selector, pairs = self.selector(), max(self.num_steps - 1, 1)
-        trained = {info.parameter for info in run.of_kind(Kind.GRADIENT)}
+        trained = {info.parameter: info.name for info in run.of_kind(Kind.GRADIENT)}
         usual = [info.name for info in run.matrices(Kind.WEIGHT) if info.name in trained or not trained]
         names = run.require(selector.names(run) if selector else usual, "l2", "weights")
         if all(len(run.series(name, "l2").steps) <= pairs for name in names):
@@ -150,6 +150,8 @@ class UnchangedTensor(Selecting):
                 both_nan = np.isnan(values[1:]) & np.isnan(values[:-1]) & self.equal_nan
                 same &= (np.abs(np.diff(values)) <= allowed) | (values[1:] == values[:-1]) | both_nan
             rests = run.has_converged(sizes.steps[1:]) & (np.cumsum(~same) > 0)
+            if not selector and name in trained:  # a weight is in its right to rest while it is frozen or not in use
+                rests |= ~(run.beside(sizes, trained[name], "l2")[:-1] > 0) | (np.cumsum(~same[::-1])[::-1] > 0)
             row = run.lasting(Series(sizes.steps[1:], sizes.values[1:]), same & ~rests, pairs)
             if row is not None and same[row : row + pairs].sum() == pairs:
                 yield Finding(
