@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -24,9 +25,12 @@ RECORDS = {
     "full": ({"HookParameters": {"save_interval": "1"}, "CollectionConfigurations": PARAMETERS}, (1.10, 1.10, 2.0)),
 }
 WITH_SMDEBUG = ("statistics", "full")
+#: By default glibc may hand freed memory back and fault it in again at every step, or may not, as the heap happens to
+#: lie. That alone can double a small model's step time, with or without capture.
+STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
-def measure(workload: str, records: list[str], smdebug: str | None) -> dict[str, Timing]:
+def measure(workload: str, records: list[str], smdebug: str | None, by_hand: bool) -> dict[str, Timing]:
     plain = [sys.executable, str(HERE / "workloads.py"), workload]
     with tempfile.TemporaryDirectory() as folder:
 
@@ -37,6 +41,9 @@ def measure(workload: str, records: list[str], smdebug: str | None) -> dict[str,
 
         commands = {"plain": Command(plain, {})}
         commands |= {record: Command(plain, {"TENSORTAP_CONFIG": config(record, record)}) for record in records}
+        for record in sorted(set(records) - {"health"}) if by_hand else ():
+            argv = [sys.executable, str(HERE / "by_hand.py"), record, folder, workload]
+            commands[f"{record}, by hand"] = Command(argv, {})
         for record in set(records) & set(WITH_SMDEBUG) if smdebug else ():
             label = f"{record}, smdebug"
             env = {"SMDEBUG_CONFIG_FILE_PATH": config(label, record), "SMDEBUG_LOG_LEVEL": "off"}
@@ -50,14 +57,17 @@ def main() -> None:
     parser.add_argument("--records", nargs="+", choices=RECORDS, default=list(RECORDS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--smdebug", metavar="PYTHON", help="an interpreter that has the real smdebug")
+    parser.add_argument("--by-hand", action="store_true", help="also time the least that a script could do by hand")
+    parser.add_argument("--default-malloc", action="store_true", help="leave out STEADY_MALLOC")
     options = parser.parse_args()
+    os.environ.update({} if options.default_malloc else STEADY_MALLOC)
     print(
         f"{'workload':9}{'record':21}{'median':>7}{'range':>13}{'target':>8}{'ms/step':>9}{'exit s':>8}  same weights"
     )
     for workload in options.workloads:
         timings = defaultdict(list)
         for _ in range(options.repeats):
-            for label, timing in measure(workload, options.records, options.smdebug).items():
+            for label, timing in measure(workload, options.records, options.smdebug, options.by_hand).items():
                 timings[label].append(timing)
         for label, runs in timings.items():
             ratios = [run.ratio for run in runs]

@@ -3,6 +3,7 @@
 import sys
 
 import workloads
+
 from smdebug.pytorch import Hook
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.pytorch.running import environment, SCRIPTS, Runner
+from tests.pytorch.running import SCRIPTS, Runner, environment
 
 
 @pytest.fixture(scope="session")

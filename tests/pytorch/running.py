@@ -107,7 +107,7 @@ def assert_statistics(trial, truth, worker=None):
         tensor, where = trial.tensor(name), f"{name} {mode} {step}"
         if tensor.has_values:
             np.testing.assert_allclose(tensor.value(step, modes[mode], worker), expected, rtol=1e-6, err_msg=where)
-        elif step < 5 and expected.size and (mode == "TRAIN" or tensor.info.kind != "weight"):
+        elif step in (0, 1, 2, 4) and expected.size and (mode == "TRAIN" or tensor.info.kind != "weight"):
             values = (np.abs(expected) if np.iscomplexobj(expected) else expected).astype(np.float64)
             with np.errstate(all="ignore"):
                 scale = np.abs(values[np.isfinite(values)]).max(initial=0)

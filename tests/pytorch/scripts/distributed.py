@@ -10,7 +10,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 from truth import LOSS, STEPS, Net, batch, main
 
-
 #: Gloo's threads can deadlock when its process group is torn down, so the scripts exit without doing that.
 KEPT = []
 

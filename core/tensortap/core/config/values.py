@@ -15,7 +15,7 @@ OFF = "off"
 DEFAULT_INTERVAL = 500
 
 BUILT_IN_COLLECTIONS: Mapping[str, frozenset[Kind]] = {
-    "all": frozenset(Kind) - {Kind.INCIDENT, Kind.OPTIMIZER_STATE},
+    "all": frozenset(Kind) - {Kind.INCIDENT, Kind.OPTIMIZER_STATE, Kind.LABEL, Kind.PREDICTION},
     "default": frozenset(),
     "weights": frozenset({Kind.WEIGHT}),
     "biases": frozenset({Kind.BIAS}),

@@ -22,9 +22,10 @@ class Sampler:
     """Picks the steps of one mode at which to take statistics: densely at first, then as often as the budget allows.
 
     Intervals are powers of two and count from step 0, so any two runs, and any two workers, have steps in common.
+    The budget is a share of the training thread's CPU time, so that pauses and waits do not count as time to spend.
     """
 
-    def __init__(self, budget: float, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, budget: float, clock: Callable[[], float] = time.thread_time) -> None:
         self._budget, self._clock = budget * _SHARE_OF_BUDGET, clock
         self._costs: deque[float] = deque(maxlen=3)
         self._marks: deque[tuple[int, float]] = deque(maxlen=4)
@@ -57,6 +58,6 @@ class Sampler:
         affordable_per_doubling = max(1, min(int(_SECONDS_PER_DOUBLING / cost), _MOST_PER_DOUBLING))
         self._per_doubling = 1 << (affordable_per_doubling.bit_length() - 1)
         (first, began), (last, ended) = self._marks[0], self._marks[-1]
-        if last > first:
+        if last > first and ended > began:
             unwatched = max(ended - began - sum(self._costs), 0.05 * (ended - began), 1e-9) / (last - first)
             self._affordable = 1 << max(0, math.ceil(math.log2(cost / (self._budget * unwatched))))

@@ -13,7 +13,7 @@ from tensortap.injector.console import say
 from tensortap.injector.recording.draft import ScalarStep, Step
 from tensortap.injector.recording.output import Output
 
-FLUSH_SECONDS = 2.0
+FLUSH_SECONDS = 2.5
 #: How long training waits for a writer that makes no progress, before it drops steps instead.
 PATIENCE_SECONDS = 60.0
 _DRAIN_SECONDS = 0.5

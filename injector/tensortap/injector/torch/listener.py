@@ -36,6 +36,8 @@ class Backward:
 
 
 NEVER = 1 << 62
+#: A loss that is this many times the one before has jumped.
+JUMP = 1.5
 
 
 class Listener:
@@ -50,7 +52,7 @@ class Listener:
         """The first step, from this one on, that it must hear of even if it only repeats the step before.
 
         Such a step has the same single call and batch size, the same parameters with gradients, which were cleared
-        before it, and a finite loss and gradients. See `routine`.
+        before it, finite gradients, and a loss that has not jumped. See `routine`.
         """
         return step
 

@@ -22,6 +22,7 @@ from tensortap.injector.recording.draft import Draft
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch.calls import Call
 from tensortap.injector.torch.context import is_ordinary
+from tensortap.injector.torch.listener import JUMP
 from tensortap.injector.torch.ops import TorchOps
 from tensortap.injector.torch.optimizers import Lanes
 from tensortap.injector.torch.pattern import Pattern, batch_rows
@@ -68,6 +69,7 @@ class Routine:
             return
         if (pattern := training.pattern()) is not None:
             self.pattern, self._switch.handler, self._thread = pattern, self.call, get_ident()
+            self._value = float(training.recent_losses[-1][1])
             self._until, self._version = recorder.same_until(step, until), pattern.lane.gradient_version
             scalars = [(pattern.objective, pattern.dtype), *((slot, "float64") for slot in pattern.lane.rates)]
             self._commit = None if training.due & self._tensors else recorder.scalar_steps(scalars, training.due)
@@ -139,7 +141,8 @@ class Routine:
 
     def after_backward(self, pattern: Pattern, root: torch.Tensor) -> None:
         self._root = root
-        total = self._value = root.item()
+        value = root.item()
+        total, self._value = value if value <= JUMP * self._value or value <= 0 else math.nan, value
         known_finite = False
         if self._commit is None:
             training = self._training

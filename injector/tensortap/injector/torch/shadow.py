@@ -12,8 +12,8 @@ from tensortap.injector.torch.optimizers import Lane
 from tensortap.injector.torch.plain import ORDINARY
 
 _ALWAYS_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
-#: The bytes that may be copied for each second of step time, which is about a quarter of a percent of it.
-_BYTES_PER_SECOND = 25e6
+#: The bytes that may be copied and checked for each second of step time, which is about a quarter of a percent of it.
+_BYTES_PER_SECOND = 10e6
 #: An optimizer that is set up wrongly shows it in its first updates.
 _FIRST_UPDATES = 2
 
@@ -26,7 +26,7 @@ class Copy:
         self.size = sum(tensor.nbytes for tensor in self.tensors) if plain and self.tensors else _MOST_BYTES + 1
         self.weights: list[torch.Tensor] = []
         self.step = self.seen = -1
-        self.time = time.perf_counter()
+        self.time = time.thread_time()
 
 
 class Shadow(Listener):
@@ -51,7 +51,7 @@ class Shadow(Listener):
         if copy.size > _MOST_BYTES:
             copy.tensors = []
             return
-        now = time.perf_counter()
+        now = time.thread_time()
         seconds, copy.time, copy.seen = (now - copy.time) / max(1, step - copy.seen), now, step
         if copy.size <= _ALWAYS_BYTES or lane.updates < _FIRST_UPDATES or copy.size <= seconds * _BYTES_PER_SECOND:
             with torch.no_grad():

@@ -27,7 +27,7 @@ CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 24
 #: Squares of float32 values outside this range overflow or vanish.
 _SMALLEST, _LARGEST = 1e-15, 1e15
 #: When the mean holds more than this share of the sum of squares, subtracting it would cancel too many digits.
-_MEAN_SHARE = 0.5
+_MEAN_SHARE = 0.8
 _LEAST_SCRATCH = 1 << 14
 
 
@@ -103,7 +103,7 @@ def cpu_moments(flat: torch.Tensor) -> list[float]:
     of_mean = total * total / count
     if of_mean <= _MEAN_SHARE * squares:
         return [low, high, total, squares, squares - of_mean, 0.0, 0.0]
-    centred = flat - total / count
+    centred = torch.sub(flat, total / count, out=_scratch_like(flat) if flat.dtype is torch.float32 else None)
     left_over = centred.sum().item()
     spread = 0.0 if low == high else max(0.0, torch.dot(centred, centred).item() - left_over * left_over / count)
     return [low, high, total, spread + of_mean, spread, 0.0, 0.0]

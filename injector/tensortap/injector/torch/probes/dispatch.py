@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from tensortap.injector.recording.recorder import Recorder
-from tensortap.injector.torch.listener import Backward, Listener
+from tensortap.injector.torch.listener import JUMP, Backward, Listener
 from tensortap.injector.torch.optimizers import Lane, Lanes
 from tensortap.injector.torch.probes import looks, loss_graph
 from tensortap.injector.torch.probes.batches import Batches
@@ -33,7 +33,7 @@ _MOST_PASSES_OF_A_LOOK = 4
 #: Layers that run only now and then would otherwise ask for a look again and again.
 _MOST_EXTRA_LOOKS = 8
 _UNREACHED_EVERY = 16
-_JUMP = 1.5
+_ROUTINE_WAKES_EVERY = 32
 
 
 class Probes(Listener):
@@ -58,10 +58,17 @@ class Probes(Listener):
         self._step, self._looking, self._wake_at, self._watching = -1, False, 0, False
         self._next_look, self._look_until, self._extra_looks = 0, -1, 0
         #: The sentinel is kept as a lane and an index, which do not keep the parameter alive.
-        self._lane, self._index, self._version, self._advance = lanes.unheld, -1, 0, 0
+        self._lane, self._index, self._version, self._advance = lanes.unheld, -1, 0, 0.0
+        self._checked = -1
         self._has_frozen = False
         self._loss = 0.0
         recorder.note("probes", events=_EVENTS)
+
+    def next_needed(self, step: int) -> int:
+        """Comparing batches can wait a little longer where nothing else is followed."""
+        if self._wake_at <= step:
+            return step
+        return min(self._next_look, -(-self._wake_at // _ROUTINE_WAKES_EVERY) * _ROUTINE_WAKES_EVERY)
 
     def before_backward(self) -> None:
         if self._watching:
@@ -73,7 +80,7 @@ class Probes(Listener):
             if self._index >= 0:
                 self._check_sentinel(step)
             loss = backward.loss
-            if type(loss) is not float or loss > _JUMP * self._loss:
+            if type(loss) is not float or loss > JUMP * self._loss:
                 self._batches.note_if_unusual(backward)
             self._loss = loss if type(loss) is float else 0.0
         for call in backward.calls:
@@ -150,7 +157,8 @@ class Probes(Listener):
         parameters = self._lane.parameters
         gradient = parameters[self._index].tensor.grad if self._index < len(parameters) else None
         version = -1 if gradient is None else gradient._version
-        advance, self._version = version - self._version, version
+        advance = (version - self._version) / max(1, step - self._checked)
+        self._version, self._checked = version, step
         if advance != self._advance or version < 0 or (self._has_frozen and self._has_thawed()):
             self._advance = advance
             if step > self._look_until:
