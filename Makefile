@@ -2,6 +2,7 @@
 PYTHON ?= python3
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tensortap
 BIN := $(CACHE)/environments/pytorch/bin
+PEER := $(CACHE)/peer
 WHEELS := $(CACHE)/wheels
 PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist worksteal
 # A command that runs its arguments beside a Docker engine with no network, such as `.ci/docker-sandbox run`.
@@ -42,7 +43,10 @@ format:
 
 bench:
 	@$(call environment,pytorch,test-pytorch)
-	"$(BIN)/python" benchmarks/overhead.py
+	@test -e "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
+	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && touch "$(PEER)/.installed"; }
+	"$(BIN)/python" benchmarks/overhead.py --by-hand --smdebug "$(PEER)/bin/python"
+	"$(BIN)/python" benchmarks/footprint.py
 
 # What `tensortap build FRAMEWORK --wheels` needs. Kept until pyproject.toml changes, so that Docker's cache holds.
 wheels-%:

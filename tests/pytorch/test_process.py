@@ -52,7 +52,8 @@ def test_a_late_import_in_an_isolated_child_that_has_moved_is_captured(fresh):
         "from torch.optim import SGD\nfrom truth import *\nassert 'tensortap' not in repr(torch.__spec__.loader)\n"
         + TRAIN
     )
-    parent = f"import os, subprocess, sys; os.mkdir('a'); os.chdir('a'); subprocess.run([sys.executable, '-I', '-c', {child!r}])"
+    parent = "import os, subprocess, sys; os.mkdir('a'); os.chdir('a')\n"
+    parent += f"subprocess.run([sys.executable, '-I', '-c', {child!r}])"
     trial = fresh("-c", parent, config=HEALTH).trial
     assert (trial.step_count(), trial.workers(), trial.status, trial.gaps) == (4, ["worker_0"], "completed", [])
 

@@ -63,6 +63,10 @@ def in_the_batch(truth):
     _train(truth, build(nn.Tanh()), spoil=lambda x, y: (_with_nan(x), y))
 
 
+def in_the_batch_of_a_micro_batch(truth):
+    _train(truth, build(nn.Tanh()), spoil=lambda x, y: (_with_nan(x), y), micro_batches=3)
+
+
 def in_the_labels(truth):
     def loss(output, y, bad):
         wanted = _with_nan(torch.ones(8, 3)) if bad else torch.ones(8, 3)

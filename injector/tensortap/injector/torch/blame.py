@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 
 from tensortap.injector.torch.calls import Call
+from tensortap.injector.torch.context import script_frames
 from tensortap.injector.torch.finite import Flaw, flaws_of
 from tensortap.injector.torch.listener import Backward
 from tensortap.injector.torch.models import Layer, Parameter
@@ -166,7 +164,7 @@ def _labels(calls: list[Call]) -> dict[str, torch.Tensor]:
     if labels:
         return {f"target{n or ''}": label for n, label in enumerate(labels[:_MOST_NAMES])}
     inputs = tensors_in((calls[0].args, calls[0].kwargs)) if calls else []
-    for frame in _script_frames() if inputs and inputs[0].ndim else ():
+    for frame in script_frames() if inputs and inputs[0].ndim else ():
         found = {
             name: value
             for name, value in frame.f_locals.items()
@@ -176,11 +174,3 @@ def _labels(calls: list[Call]) -> dict[str, torch.Tensor]:
             others = [(name, value) for name, value in found.items() if all(value is not given for given in inputs)]
             return dict(others[:_MOST_NAMES])
     return {}
-
-
-def _script_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("tensortap", "torch"):
-            yield frame
-        frame = frame.f_back

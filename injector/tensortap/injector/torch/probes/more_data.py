@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from tensortap.injector.torch.context import script_frames
+
 #: A training split may be as little as half of the data.
 _LARGER = 3
 _MOST_OBJECTS, _MOST_ITEMS, _DEPTH = 2000, 64, 2
@@ -114,7 +116,7 @@ def _looks_random(batch: torch.Tensor) -> bool:
 def _script_objects() -> Iterator[Any]:
     """The variables of the script's running functions, and what they hold. No code of the script's is run."""
     seen: set[int] = set()
-    level = [value for frame in _script_frames() for value in _variables(frame)]
+    level = [value for frame in script_frames() for value in _variables(frame)]
     for _ in range(_DEPTH + 1):
         level = list({id(item): item for item in level if id(item) not in seen}.values())[:_MOST_OBJECTS]
         seen.update(map(id, level))
@@ -132,14 +134,6 @@ def _members(item: Any) -> Any:
         return object.__getattribute__(item, "__dict__").values()
     except AttributeError:
         return ()
-
-
-def _script_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("tensortap", "torch"):
-            yield frame
-        frame = frame.f_back
 
 
 def _variables(frame: FrameType) -> list[Any]:
