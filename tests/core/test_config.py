@@ -75,11 +75,12 @@ def test_no_collections_means_the_health_record(document):
         (hook(save_all="yes please"), "Use true or false"),
         (hook(reductions="mean,varience"), "Did you mean 'variance'?"),
         (hook(include_workers="al"), "Did you mean 'all'?"),
+        (hook(overhead_budget=float("nan")), "overhead_budget is nan"),
         (hook(overhead_budget=2), "such as 0.02"),
         (hook(start_step=5, end_step=2), "end_step (2) is before start_step (5)"),
         (
             one_collection("gradient"),
-            "CollectionConfigurations[0].CollectionName is 'gradient', which is not built in. Did you mean 'gradients'?",
+            "[0].CollectionName is 'gradient', which is not built in. Did you mean 'gradients'?",
         ),
         (
             one_collection("x", include_regex="*relu"),

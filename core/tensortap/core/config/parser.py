@@ -68,8 +68,9 @@ def read_document(path: str | os.PathLike[str]) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for key, value in pairs:
-        if members.setdefault(key, value) != value:
+        if key in members and members[key] != value:
             raise ConfigError(f"{key} is given twice, with different values. Keep one.")
+        members[key] = value
     return members
 
 
