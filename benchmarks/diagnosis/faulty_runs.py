@@ -375,6 +375,14 @@ def large_weights_saturate_sigmoid():
     fit(model, sgd(model, 0.01), batches(digits()))
 
 
+@faulty("saturated_units", where="0 -> 1")
+def large_weights_saturate_a_deep_tanh_network():
+    model = mlp(64, 64, 64, 64, 10, activation=nn.Tanh)
+    for layer in model[::2]:
+        nn.init.normal_(layer.weight, std=5)
+    fit(model, adam(model, 1e-3), batches(digits()))
+
+
 @faulty("saturated_units", where="fc1")
 def large_weights_saturate_functional_tanh():
     model = Net(12, 64, 1, torch.tanh)

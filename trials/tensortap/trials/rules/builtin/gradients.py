@@ -11,9 +11,10 @@ from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.trials.rules.builtin import needs
 from tensortap.trials.rules.builtin.record import Record, layer_of, record_of
 from tensortap.trials.rules.builtin.samples import Samples, across
+from tensortap.trials.rules.builtin.units import saturated_units
 from tensortap.trials.rules.builtin.words import number
 from tensortap.trials.rules.finding import Finding
-from tensortap.trials.rules.rule import rule
+from tensortap.trials.rules.rule import evaluate, rule
 from tensortap.trials.trial import Trial
 
 _CLIP = "Clip the gradients' norm, with clip_grad_norm_(parameters, 1.0) in PyTorch."
@@ -101,6 +102,10 @@ def exploding_gradients(trial: Trial) -> Iterator[Finding]:
         if forward >= (50 if harmed else 300):
             reason = f"Activations grow {number(forward)}-fold on their way to {layer}"
         elif backward >= (30 if harmed else 1e4):
+            # Large weights before a tanh or a sigmoid amplify the gradient somewhat, but the harm is the saturation.
+            saturated = evaluate(saturated_units, trial).findings if backward < 1000 else ()
+            if any(finding.is_problem and finding.step == step for finding in saturated):
+                continue
             reason = f"That is {number(backward)} times the gradient of the last layer"
         elif math.isnan(forward) and harmed and total > 1e4 and curve and curve.start > 100 * curve.chance:
             reason = f"The first loss is {number(curve.start)}"

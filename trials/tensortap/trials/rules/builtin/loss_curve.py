@@ -80,7 +80,7 @@ def _is_unlike_the_rest(events: list[dict[str, Any]], step: int) -> bool:
     """Whether the step had a short batch or another task. Only the first such steps are noted; later ones recur."""
     steps = sorted({event["step"] for event in events})
     if any(event["last"] for event in events) and step > steps[-1]:
-        return (step - steps[-1]) % int(np.gcd.reduce(np.diff(steps))) == 0
+        return bool((step - steps[-1]) % int(np.gcd.reduce(np.diff(steps))) == 0)
     return step in steps
 
 

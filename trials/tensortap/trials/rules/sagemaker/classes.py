@@ -57,7 +57,7 @@ def _name(run: Run, selector: Selector, kind: Kind) -> str:
 def _classes(labels: NDArray[Any], name: str) -> Ints:
     if labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind == "f":
         if labels.min() >= 0 and np.allclose(labels.sum(axis=1), 1, atol=0.01):
-            return labels.argmax(axis=1).astype(np.int64)
+            return np.asarray(labels.argmax(axis=1), np.int64)
     elif labels.dtype.kind != "f" or (labels == np.round(labels)).all():
         return labels.astype(np.int64)
     raise CannotRun(f"{name} does not hold one class for each sample. This rule is for classifiers.")

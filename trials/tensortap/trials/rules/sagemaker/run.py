@@ -133,7 +133,7 @@ class Run:
         if not len(loss.steps) or not loss.values[0] > 0:
             return np.zeros(len(steps))
         nearby = (np.searchsorted(loss.steps, steps)[:, None] + np.arange(-4, 1)).clip(0, len(loss.steps) - 1)
-        return np.nan_to_num(1 - np.median(loss.values[nearby], axis=1) / loss.values[0], nan=0.0)
+        return np.asarray(np.nan_to_num(1 - np.median(loss.values[nearby], axis=1) / loss.values[0], nan=0.0))
 
     def has_converged(self, steps: Ints) -> Flags:
         """Whether little is left to learn at each step, or the schedule has all but ended the learning."""
