@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -18,6 +19,10 @@ def pytest_configure() -> None:
     for name in list(os.environ):
         if name.startswith(("AWS_", "SMDEBUG_", "TENSORTAP_")) and not name.startswith("TENSORTAP_TEST_"):
             del os.environ[name]
+    # A shell starts background jobs with these ignored, and the scripts that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
     os.environ.update(DUMMY_AWS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_ports(1)[0]}")
 
 
