@@ -48,7 +48,12 @@ def measure(workload: str, records: list[str], smdebug: str | None, by_hand: boo
             label = f"{record}, smdebug"
             env = {"SMDEBUG_CONFIG_FILE_PATH": config(label, record), "SMDEBUG_LOG_LEVEL": "off"}
             commands[label] = Command([smdebug, str(HERE / "with_smdebug.py"), workload], env)
-        return dict(zip(commands, compare(list(commands.values())), strict=True))
+        # A few at a time: a paused process's clock runs on, so the more turns it sits out, the more often it flushes.
+        timings: dict[str, Timing] = {}
+        for record in records:
+            labels = ["plain", *(label for label in commands if label.partition(",")[0] == record)]
+            timings |= zip(labels, compare([commands[label] for label in labels]), strict=True)
+        return timings
 
 
 def main() -> None:

@@ -72,6 +72,7 @@ class _Process:
 
 def compare(commands: Sequence[Command]) -> list[Timing]:
     """The first command is the baseline."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or paused commands would be left behind
     processes = [_Process(command) for command in commands]
     try:
         for phase in _PHASES:

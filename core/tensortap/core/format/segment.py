@@ -27,6 +27,7 @@ from tensortap.core.stores.folder import write_all
 STEP_FIELDS = ("mode", "step", "global_step", "time", "skipped")
 HEAD_LIMIT = 256 << 20
 _COPY_BYTES = 1 << 20
+_MOST_READ_WHOLE = 8
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,11 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
     """
     contents = Contents.joined([])
     places: dict[Column, list[tuple[SegmentKey, Block]]] = {}
+    small: dict[SegmentKey, bytes] = {}  # read once, rather than once for each column
     for key in keys:
         segment = read_segment(store, key)
+        if len(small) < _MOST_READ_WHOLE and len(data := store.read(str(key), 0, _COPY_BYTES)) < _COPY_BYTES:
+            small[key] = data
         contents = Contents.joined([contents, segment.contents])
         for column, block in segment.blocks.items():
             places.setdefault(column, []).append((key, block))
@@ -121,7 +125,8 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
         for key, block in places[column]:
             checksums, stop = [], block.start + block.size
             for start in range(block.start, stop, _COPY_BYTES):
-                yield (piece := store.read(str(key), start, min(start + _COPY_BYTES, stop)))
+                end = min(start + _COPY_BYTES, stop)
+                yield (piece := small[key][start:end] if key in small else store.read(str(key), start, end))
                 checksums.append(container.checksum(piece))
             _verify(container.add_checksums(checksums) == block.checksum, store, key, column)
 

@@ -23,7 +23,7 @@ from tensortap.core.statistics import (
 )
 
 #: Large tensors are taken in pieces. That bounds temporary memory and the rounding error of float32 sums.
-CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 24
+CPU_PIECE, DEVICE_PIECE = 1 << 21, 1 << 24
 #: Squares of float32 values outside this range overflow or vanish.
 _SMALLEST, _LARGEST = 1e-15, 1e15
 #: When the mean holds more than this share of the sum of squares, subtracting it would cancel too many digits.
