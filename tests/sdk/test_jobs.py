@@ -34,8 +34,8 @@ REPORT = """
     report["config"] = "TENSORTAP_CONFIG" in os.environ and json.load(open(os.environ["TENSORTAP_CONFIG"]))
     json.dump(report, open(os.environ["SM_MODEL_DIR"] + "/report.json", "w"))
     open(os.environ["SM_OUTPUT_DATA_DIR"] + "/notes.txt", "w").write("noted")
-    print("to stdout")
-    print("to stderr", file=sys.stderr)
+    print("to stdout" + chr(10), end="")  # one write each, or the two streams may interleave
+    print("to stderr" + chr(10), end="", file=sys.stderr)
 """
 
 
