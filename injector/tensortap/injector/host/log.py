@@ -44,7 +44,7 @@ class Log:
     context: The graph or trace that it belongs to. Tensors of any other cannot be used here.
     hidden: The layers that ran in another context.
     loss: The total, where the framework computes one.
-    scale: The factor by which the loss was multiplied before the backward pass.
+    scale, unscaled: The factor by which the loss was multiplied before the backward pass, and the loss before that.
     may_skip: Whether the optimizer drops an update whose gradients have overflowed.
     """
 
@@ -54,6 +54,7 @@ class Log:
     hidden: list[Any] = field(default_factory=list)
     loss: Any = None
     scale: Any = None
+    unscaled: Any = None
     may_skip: bool = False
 
 

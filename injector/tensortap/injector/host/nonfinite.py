@@ -62,9 +62,8 @@ class NonFiniteWatch:
             facts = {"parameters": _names(spoilt), "dtype": weights[spoilt[0]].dtype.name, "optimizer": lane.name}
             self._report(_Verdict("update", spoilt[0].layer, True, facts), lane.last_step, new)
         elif verdict := self._investigate(new, spoilt):
-            terms = {key[0].info.layer_type for key in new.arrival.numbers if isinstance(key, tuple)}
             verdict.facts.update(
-                flawed_weights=_names(spoilt), loss_is_finite=new.is_finite(LOSS), loss_functions=sorted(terms)
+                flawed_weights=_names(spoilt), loss_is_finite=new.is_finite(LOSS), loss_functions=new.loss_functions
             )
             self._report(verdict, step, new)
 
@@ -84,7 +83,11 @@ class NonFiniteWatch:
                 return _Verdict("forward", spoilt[0].layer if spoilt else None, exact=False)
             return _Verdict("loss")
         # Backward runs from the last layer to the first, so the fault lies at or just after the last bad gradient.
-        return _Verdict("backward", bad[-1].layer, False, {"parameters": _names(bad[::-1])})
+        facts = {
+            "parameters": _names(bad[::-1]),
+            "no_replay": "It is that layer, or one with no weights just after it.",
+        }
+        return _Verdict("backward", bad[-1].layer, False, facts)
 
     def _first_flawed(self, activations: Tensors) -> Port | None:
         for port, array in activations.items():

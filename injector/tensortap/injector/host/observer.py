@@ -11,7 +11,7 @@ from tensortap.core.modes import ModeKeys
 from tensortap.injector.host.arrays import Rows
 from tensortap.injector.host.log import Log, ports_of
 from tensortap.injector.host.models import ByIdentity, Models, Parameter, numbered
-from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, RATE, SCALE, WEIGHT_ENERGY
+from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, RATE, ROWS, SCALE, WEIGHT_ENERGY
 from tensortap.injector.host.receivers import Receivers
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors
 from tensortap.injector.host.rounds import Lane
@@ -36,6 +36,9 @@ class Backend(Protocol):
     def read(self, variable: Any) -> Any: ...
 
     def mean(self, tensor: Any) -> Any: ...
+
+    def rows(self, tensor: Any) -> Any:
+        """The length of its first axis."""
 
     def energies(self, tensors: Sequence[Any]) -> Any:
         """A vector that has the sum of squares of each tensor, or a fixed multiple of it."""
@@ -82,9 +85,11 @@ class Observer:
             return
         # Reading all of an embedding table at each step would cost more than its sparse update.
         checked = [parameter for parameter, gradient in gradients.items() if not isinstance(gradient, Rows)]
+        batch = next((x for port, x in activations.items() if port.slot.info.kind is Kind.MODEL_INPUT), None)
         numbers = {
-            LOSS: loss,
+            LOSS: loss if log.unscaled is None else log.unscaled,
             SCALE: log.scale,
+            ROWS: None if batch is None else backend.rows(batch),
             GRADIENT_ENERGY: backend.energies([g.values if isinstance(g, Rows) else g for g in gradients.values()]),
             WEIGHT_ENERGY: backend.energies(list(_weights(backend, checked).values())) if checked else None,
             **self._terms(backend, log),

@@ -13,7 +13,8 @@ from tensortap.injector.recording.draft import Draft
 from tensortap.injector.recording.selection import Slot
 
 #: Numbers of a report. The energies are sums of squares: one read of each tensor shows any change, NaN or infinity.
-LOSS, SCALE, RATE, GRADIENT_ENERGY, WEIGHT_ENERGY = "loss", "scale", "rate", "gradient energy", "weight energy"
+LOSS, SCALE, RATE, ROWS = "loss", "scale", "rate", "rows"
+GRADIENT_ENERGY, WEIGHT_ENERGY = "gradient energy", "weight energy"
 
 
 @dataclass(eq=False)
@@ -25,8 +26,11 @@ class Pass:
 
     @property
     def loss(self) -> float | None:
-        loss = self.arrival.number(LOSS)
-        return None if loss is None else loss / (self.arrival.number(SCALE) or 1.0)
+        return self.arrival.number(LOSS)
+
+    @property
+    def loss_functions(self) -> list[str]:
+        return sorted({key[0].info.layer_type for key in self.arrival.numbers if isinstance(key, tuple)})
 
     def is_finite(self, number: str) -> bool:
         return bool(np.isfinite(self.arrival.numbers.get(number, 0.0)).all())

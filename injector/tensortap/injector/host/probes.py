@@ -1,4 +1,4 @@
-"""Looks at the first backward pass for what statistics cannot show, and notes it in the trial for rules to judge."""
+"""Looks at backward passes for what statistics cannot show, and notes it in the trial for rules to judge."""
 
 from __future__ import annotations
 
@@ -6,14 +6,32 @@ import numpy as np
 
 from tensortap.core.kinds import Kind
 from tensortap.injector.host.arrays import Array, widened
+from tensortap.injector.host.passes import ROWS
 from tensortap.injector.host.reports import ACTIVATIONS, Arrival
 from tensortap.injector.recording.recorder import Recorder
 
 #: How far from 1 the sum of a softmax may be. That of bfloat16 is the furthest.
 _ROUNDING = 0.02
+_MOST_SHORT_BATCHES = 128
 
 
-def probe(recorder: Recorder, arrival: Arrival, step: int) -> None:
+class Probes:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._usual_rows, self._short_batches = 0.0, 0
+
+    def look(self, arrival: Arrival, step: int, is_first: bool) -> None:
+        if is_first:
+            _check_loss_inputs(self._recorder, arrival, step)
+        # The short batch that ends an epoch gives a noisy loss, which is no spike.
+        if self._short_batches < _MOST_SHORT_BATCHES and (rows := arrival.number(ROWS)):
+            self._usual_rows = max(self._usual_rows, rows)
+            if rows < self._usual_rows / 2:
+                facts = {"rows": int(rows), "layer": "", "last": self._short_batches + 1 == _MOST_SHORT_BATCHES}
+                self._short_batches += self._recorder.note("unusual_step", str(step), step=step, **facts)
+
+
+def _check_loss_inputs(recorder: Recorder, arrival: Arrival, step: int) -> None:
     activations = arrival.part(ACTIVATIONS)
     predictions = [port for port in activations if port.slot.info.kind is Kind.PREDICTION]
     if predictions:

@@ -22,7 +22,6 @@ class Lane:
 
     name: str
     parameters: frozenset[Parameter]
-    objective: Slot | None = None
     updates: int = 0
     last_step: int = 0
 

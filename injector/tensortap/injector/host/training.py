@@ -11,7 +11,7 @@ from tensortap.injector.host.arrays import Array, ArrayOps, sample, update_field
 from tensortap.injector.host.models import Models, Parameter, numbered
 from tensortap.injector.host.nonfinite import NonFiniteWatch
 from tensortap.injector.host.passes import GRADIENT_ENERGY, RATE, Pass, add_terms, gradients_of
-from tensortap.injector.host.probes import probe
+from tensortap.injector.host.probes import Probes
 from tensortap.injector.host.reading import Parts, read_activations, read_weights
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Tensors
 from tensortap.injector.host.rounds import Lane, Round, Rounds
@@ -31,10 +31,11 @@ class Training:
         self._recorder, self._models, self._parts, self._ops = recorder, models, parts, ArrayOps()
         self.rounds = Rounds(recorder, self._ops)
         self._watch = NonFiniteWatch(recorder, self._ops)
+        self._probes = Probes(recorder)
         self._passes: list[Pass] = []
         self._known: set[frozenset[Parameter]] = set()
         self._by_hand: dict[frozenset[Parameter], Lane] = {}
-        self._objectives: dict[str, Slot] = {}
+        self._objectives: dict[str | Lane, Slot] = {}
         self._samples: dict[Parameter, tuple[Array, Array | None]] = {}
 
     def expect_pass(self, new: Pass) -> set[str]:
@@ -53,8 +54,7 @@ class Training:
         step, is_first = self.rounds.expect(lane, new.replica)[0], new.parameters not in self._known
         self._known.add(new.parameters)
         self._recorder.guard("the check for NaN", self._watch.look, new, step, lane, is_first)
-        if is_first:
-            self._recorder.guard("the checks of the training loop", probe, self._recorder, new.arrival, step)
+        self._recorder.guard("the checks of the training loop", self._probes.look, new.arrival, step, is_first)
         new.arrival.seconds = time.perf_counter() - new.arrival.asked if new.arrival.parts else 0.0
         self._passes.append(new)
 
@@ -75,7 +75,7 @@ class Training:
         if any(one.may_skip and not one.is_finite(GRADIENT_ENERGY) for one in passes):
             current.step.skipped = (1.0,)
         if losses := [loss for one in passes if (loss := one.loss) is not None]:
-            slot = self._objective(lane)
+            slot = self._objective(lane, passes)
             current.losses[slot] = current.losses.get(slot, 0.0) + sum(losses)
         gradients = gradients_of(arrivals[0] if len(passes) == 1 and GRADIENTS not in arrival.parts else arrival)
         for parameter, gradient in gradients.items():
@@ -153,16 +153,16 @@ class Training:
             if parameter in lane.parameters and (form := draft.form(parameter.weight)) and form.update
         }
 
-    def _objective(self, lane: Lane) -> Slot:
-        if lane.objective is None:
-            key = lane.name or str(id(lane))
-            if key not in self._objectives:
-                stem = numbered("loss", (slot.info.layer_type for slot in self._objectives.values()))
-                order = self._models.next_place()
-                info = TensorInfo(f"{stem}_output_0", Kind.LOSS, "", "", stem, order, "", lane.name, objective=True)
-                self._objectives[key] = self._models.slot(info)
-            lane.objective = self._objectives[key]
-        return lane.objective
+    def _objective(self, lane: Lane, passes: list[Pass]) -> Slot:
+        """Its type is that of its loss function, if it has just one, so that rules know what chance would score."""
+        key = lane.name or lane
+        if key not in self._objectives:
+            stem = numbered("loss", (slot.info.name.removesuffix("_output_0") for slot in self._objectives.values()))
+            functions = passes[0].loss_functions
+            kind, order = functions[0] if len(functions) == 1 else stem, self._models.next_place()
+            info = TensorInfo(f"{stem}_output_0", Kind.LOSS, "", "", kind, order, "", lane.name, objective=True)
+            self._objectives[key] = self._models.slot(info)
+        return self._objectives[key]
 
     def _rate(self, lane: Lane) -> Slot:
         name = "scalar/learning_rate" + ("" if lane.name == "optimizer" else f"/{lane.name}")

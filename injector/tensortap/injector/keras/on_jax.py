@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from tensortap.injector.host.log import Log
 from tensortap.injector.host.models import ByIdentity
@@ -61,12 +62,15 @@ class _Backend:
     def read(self, variable: Any) -> Any:
         if not isinstance(variable, self._keras.Variable):
             return jnp.asarray(variable)
-        stateless = sys.modules["keras.src.backend"].get_stateless_scope()
+        stateless = get_stateless_scope()
         value = None if stateless is None else stateless.get_current_value(variable)
         return self._values.get(variable) if value is None else value
 
     def mean(self, tensor: Any) -> Any:
         return jnp.mean(tensor, dtype=jnp.float32)
+
+    def rows(self, tensor: Any) -> Any:
+        return jnp.asarray(len(tensor)) if tensor.ndim else None
 
     def energies(self, tensors: Sequence[Any]) -> Any:
         return jnp.stack([jnp.sum(jnp.square(tensor.astype(jnp.float32))) for tensor in tensors])
@@ -107,9 +111,9 @@ class _Backend:
                     thread.logs = outer
                 seen = [one.tensors for one in inner.crossings], [list(t.tensors.values()) for t in inner.terms]
                 loss, aux = result if has_aux else (result, None)
-                return loss, (aux, *seen, inner.scale)
+                return loss, (aux, *seen, (inner.scale, inner.unscaled))
 
-            (loss, (aux, crossings, terms, scale)), gradients = transform(logged)(*args, **kwargs)
+            (loss, (aux, crossings, terms, scaling)), gradients = transform(logged)(*args, **kwargs)
             for log in outer:
                 log.crossings += [
                     one._replace(tensors=new) for one, new in zip(inner.crossings, crossings, strict=True)
@@ -118,7 +122,8 @@ class _Backend:
                     one._replace(tensors=dict(zip(one.tensors, new, strict=True)))
                     for one, new in zip(inner.terms, terms, strict=True)
                 ]
-                log.hidden, log.loss, log.scale, log.may_skip = inner.hidden, loss, scale, inner.may_skip
+                log.hidden, log.loss, log.may_skip = inner.hidden, loss, inner.may_skip
+                log.scale, log.unscaled = scaling
             return ((loss, aux) if has_aux else loss), gradients
 
         return run

@@ -52,6 +52,9 @@ class _Backend:
     def mean(self, tensor: Any) -> Any:
         return tensor.float().mean()
 
+    def rows(self, tensor: Any) -> Any:
+        return torch.tensor(len(tensor)) if tensor.ndim else None
+
     def energies(self, tensors: Sequence[Any]) -> Any:
         return torch.stack([torch.linalg.vector_norm(tensor.float()) for tensor in tensors])
 

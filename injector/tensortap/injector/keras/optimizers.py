@@ -78,7 +78,7 @@ class Optimizers:
         @functools.wraps(original)
         def scale_loss(optimizer: Any, /, loss: Any) -> Any:
             if self._scope.thread.logs and not callable(loss):
-                self._scope.guard(_PART, self._note_scale, optimizer)
+                self._scope.guard(_PART, self._note_scale, optimizer, loss)
             return original(optimizer, loss)
 
         return scale_loss
@@ -128,13 +128,12 @@ class Optimizers:
         finally:
             self._scope.thread.updating = False
 
-    def _note_scale(self, optimizer: Any) -> None:
-        scale = self._scale(optimizer)
-        for log in self._scope.logs_here(self._backend):
-            log.scale, log.may_skip = (
-                scale,
-                hasattr(optimizer, "inner_optimizer") and getattr(optimizer, "dynamic", True),
-            )
+    def _note_scale(self, optimizer: Any, loss: Any) -> None:
+        """The scaled loss may overflow, so it cannot be divided again."""
+        if (scale := self._scale(optimizer)) is not None:
+            for log in self._scope.logs_here(self._backend):
+                log.scale, log.unscaled = scale, self._backend.mean(self._backend.tensor(loss))
+                log.may_skip = hasattr(optimizer, "inner_optimizer") and getattr(optimizer, "dynamic", True)
 
     def _scale(self, optimizer: Any) -> Any:
         for name in ("loss_scale", "dynamic_scale", "initial_scale", "loss_scale_factor"):

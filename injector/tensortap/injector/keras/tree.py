@@ -28,7 +28,7 @@ def describe(top: Any) -> Iterator[Described]:
 def _children(layer: Any) -> dict[str, Any]:
     """A child goes by the public attribute that holds it, or else by its own name."""
     attributes: dict[int, str] = {}
-    for name, value in list(vars(layer).items()):
+    for name, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():  # PyTorch keeps modules apart
         if not name.startswith("_"):
             for key, item in _items(name, value):
                 attributes.setdefault(id(item), key)

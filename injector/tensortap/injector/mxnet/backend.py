@@ -36,6 +36,9 @@ class MXNetBackend:
     def mean(self, tensor: Any) -> Any:
         return tensor.asnumpy().mean(dtype="float64")
 
+    def rows(self, tensor: Any) -> Any:
+        return len(tensor) if tensor.ndim else None
+
     def energies(self, tensors: Sequence[Any]) -> Any:
         dense = [x.as_nd_ndarray() for x in tensors if x.size and x.stype == "default"]
         arrays = [x.astype("float32", copy=False).as_in_context(dense[0].context) for x in dense]

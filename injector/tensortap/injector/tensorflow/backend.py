@@ -52,6 +52,9 @@ class TensorFlowBackend:
         with record.stop_recording():
             return tf.reduce_mean(tf.cast(tensor, tf.float32)) if tensor.shape.rank != 0 else tensor
 
+    def rows(self, tensor: Any) -> Any:
+        return tf.shape(tensor)[0] if tensor.shape.rank else None
+
     def energies(self, tensors: Sequence[Any]) -> Any:
         with record.stop_recording():
             return tf.stack([tf.nn.l2_loss(x if x.dtype == tf.float32 else tf.cast(x, tf.float32)) for x in tensors])

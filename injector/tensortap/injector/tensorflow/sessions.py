@@ -7,7 +7,7 @@ that trains is given more fetches instead, and the weights are read in runs of t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -70,6 +70,9 @@ class _Fetched:
 
     def mean(self, tensor: Any) -> Any:
         return np.mean(tensor)
+
+    def rows(self, tensor: Any) -> Any:
+        return None
 
     def energies(self, tensors: Sequence[Any]) -> Any:
         return np.array([np.einsum("i,i->", flat := widened(tensor).reshape(-1), flat) for tensor in tensors])
@@ -142,18 +145,19 @@ class _Sessions:
 
 
 def _updates_in(graph: Any, kept: _Graph, fetches: Any, feeds: Any) -> list[TrainOp]:
-    run = _elements(graph, fetches), _elements(graph, list(feeds or ()))
+    run = frozenset(_elements(graph, fetches)), frozenset(_elements(graph, list(feeds or ())))
     if run not in kept.runs:
         kept.runs[run] = train_ops(graph, kept.gradients, *run)
     return kept.runs[run]
 
 
-def _elements(graph: Any, items: Any) -> frozenset[Any]:
+def _elements(graph: Any, item: Any) -> Iterator[Any]:
     """The session has its own words for a bad fetch or feed."""
-    elements = set()
-    for item in tf.nest.flatten(items):
-        is_composite = isinstance(item, tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices)
-        for part in tf.nest.flatten(item, expand_composites=is_composite):
-            with suppress(TypeError, ValueError, KeyError):
-                elements.add(graph.as_graph_element(part))
-    return frozenset(elements)
+    if isinstance(item, tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices):
+        item = tf.nest.flatten(item, expand_composites=True)
+    if isinstance(item, Mapping | list | tuple):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from _elements(graph, part)
+    else:
+        with suppress(TypeError, ValueError, KeyError):
+            yield graph.as_graph_element(item)
