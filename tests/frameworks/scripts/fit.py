@@ -1,6 +1,7 @@
 """Keras's `fit`, `evaluate` and `predict`, on whichever Keras and back end the environment selects."""
 
 import contextlib
+import io
 import os
 
 import numpy as np
@@ -64,8 +65,6 @@ class OwnStep(Net):
             output = self(data[0], training=True)
             loss = self.compute_loss(y=data[1], y_pred=output)
         gradients = tape.gradient(loss, self.trainable_variables)
-        if not IS_KERAS_3 and loss < 1e9:  # Keras 2 runs AutoGraph on a step
-            loss = loss + 0.0
         self.optimizer.apply_gradients(zip(gradients, self.trainable_variables, strict=True))
         return self.compute_metrics(*data, output, None)
 
@@ -194,7 +193,7 @@ def saved():
     train(model)
     model.save(f"{WATCHED}.keras")
     finish(keras.models.load_model(f"{WATCHED}.keras"))
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         model.export(f"exported{WATCHED}")
     with open(f"exported{WATCHED}/saved_model.pb", "rb") as file:
         print("callbacks", file.read().count(b"PyFunc"))

@@ -84,7 +84,7 @@ def two_tapes(how):
         with tf.GradientTape() as first, tf.GradientTape() as second:
             fake = judge(maker(tf.random.normal(x.shape), training=True), training=True)
             with tf.GradientTape() as inner:
-                inner.watch(x := tf.identity(x))
+                inner.watch(x)
                 real = judge(x, training=True)
             penalty = tf.reduce_mean(tf.square(inner.gradient(real, x)))
             losses = -tf.reduce_mean(fake), tf.reduce_mean(fake) - tf.reduce_mean(real) + penalty
@@ -158,7 +158,8 @@ def saved():
     tf.saved_model.save(module, folder := f"module{WATCHED}")
     with open(f"{folder}/saved_model.pb", "rb") as file:
         print("callbacks", file.read().count(b"PyFunc"))
-    print(float(tf.saved_model.load(folder).train(X[1], Y[1])))
+    loaded = tf.saved_model.load(folder)
+    print(float(loaded.train(X[1], Y[1])))
 
 
 def xla_loop():
