@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -73,6 +74,7 @@ class Observer:
         self.receivers = Receivers(recorder, self.models)
         self._lanes: ByIdentity[Lane] = ByIdentity()
         self._named: dict[str, Lane] = {}
+        recorder.budget_by(time.perf_counter)
         recorder.before_close.append(self.receivers.finish)
 
     def backward(self, backend: Backend, log: Log, loss: Any, pairs: Pairs) -> None:
