@@ -5,7 +5,7 @@ import io
 import os
 
 import numpy as np
-from cases import HEALTH, WATCHED, case, digest, expect, main
+from cases import EVERYTHING, HEALTH, WATCHED, case, digest, expect, main
 
 if os.environ.get("KERAS_PACKAGE") == "tf_keras":
     import tf_keras as keras
@@ -211,7 +211,7 @@ case("float16", exact, policy="mixed_float16")
 case("bfloat16", exact, policy="mixed_bfloat16")
 case("overflowing", overflowing, HEALTH)
 case("mirrored", mirrored)
-case("hard", hard, {"HookParameters": {"save_all": True, "save_interval": 2}})
+case("hard", hard, EVERYTHING | {"HookParameters": {"save_all": True, "save_interval": 2}})
 case("hard_xla", hard, HEALTH, jit_compile=True)
 names = ["Sequential_fc1.kernel", "Sequential_fc1.bias", "Sequential_fc2.kernel"]
 case("dropout", by_differences, make=lambda: sequential([layers.Dropout(0.5)]), x=X, names=names)

@@ -21,7 +21,8 @@ class Calls:
     def __init__(self, scope: Scope, backend: KerasBackend) -> None:
         self._scope, self._backend = scope, backend
 
-    def layer(self, original: Function) -> Function:
+    def layer(self, original: Function, stateless: bool = False) -> Function:
+        """A stateless call has the layer's variables before its inputs, and their new values after its outputs."""
         scope, backend = self._scope, self._backend
 
         @functools.wraps(original)
@@ -31,13 +32,13 @@ class Calls:
                 result = original(self, *args, **kwargs)
                 thread.inferred = kwargs.get("training") is not True
                 return result
-            scope.guard(_PART, scope.cross, backend, self, False, (args, kwargs), describe)
+            scope.guard(_PART, scope.cross, backend, self, False, (args[2 * stateless :], kwargs), describe)
             thread.depth += 1
             try:
                 result = original(self, *args, **kwargs)
             finally:
                 thread.depth -= 1
-            scope.guard(_PART, scope.cross, backend, self, True, result, describe)
+            scope.guard(_PART, scope.cross, backend, self, True, result[0] if stateless else result, describe)
             return result
 
         return __call__

@@ -47,6 +47,7 @@ def _attach(session: Session, keras: Any) -> ExitStack:
             classes = [keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer]
             wrap(classes, "apply", optimizers.apply)
             if keras.backend.backend() == "jax":
+                wrap([keras.layers.Layer], "stateless_call", functools.partial(calls.layer, stateless=True))
                 wrap(classes, "stateless_apply", functools.partial(optimizers.stateless_apply, keras.StatelessScope))
             wrap(classes, "scale_loss", optimizers.scale_loss)
         else:
