@@ -20,6 +20,7 @@ from tests.support.jobs import archive
 
 
 @pytest.mark.docker
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("framework", "estimator", "example", "weight", "rate", "model"),
     [
