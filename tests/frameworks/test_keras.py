@@ -67,9 +67,9 @@ def test_a_schedule_is_kept_for_fused_activations_and_optimizer_state(shared, su
 @cases("overflowing")
 def test_updates_that_the_loss_scale_skips_are_marked(shared, suite, name):
     case = suite.case(shared, name)
-    applied = int(case.output("plain.out").split("applied ")[1].split()[0])
-    assert 0 < applied < 6
-    assert len(case.trial.skipped_steps()) == 6 - applied
+    halved = int(case.output("plain.out").split("halved ")[1].split()[0])
+    assert 0 < halved < 6
+    assert len(case.trial.skipped_steps()) == halved
 
 
 @cases("saved")

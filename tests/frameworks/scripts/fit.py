@@ -183,8 +183,7 @@ def overflowing():
     keras.mixed_precision.set_global_policy("mixed_float16")
     optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(RATE), initial_scale=2.0**20)
     train(sequential(), optimizer=optimizer)
-    iterations = int(numpy(optimizer.inner_optimizer.iterations))
-    print("applied", iterations)
+    print("halved", 20 - int(np.log2(numpy(optimizer.dynamic_scale if IS_KERAS_3 else optimizer.loss_scale))))
 
 
 def saved():
