@@ -47,8 +47,7 @@ format:
 	"$(BIN)/ruff" check --fix-only .
 	"$(BIN)/ruff" format .
 
-bench:
-	@$(call environment,pytorch,test-pytorch)
+bench: environments
 	@test -e "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
 	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && touch "$(PEER)/.installed"; }
 	"$(BIN)/python" benchmarks/overhead.py --by-hand --smdebug "$(PEER)/bin/python"
