@@ -53,6 +53,11 @@ def unobserved() -> AbstractContextManager[object]:
     return hidden
 
 
+def run_unobserved(work: Callable[..., Any], *details: Any) -> Any:
+    with unobserved():
+        return work(*details)
+
+
 def has_compiled() -> bool:
     """Whether Dynamo has compiled anything in this process."""
     dynamo = sys.modules.get("torch._dynamo.convert_frame")

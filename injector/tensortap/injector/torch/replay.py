@@ -36,13 +36,10 @@ def replaying(
 ) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """Gives copies of the arguments to call the module with. Whatever the block raises becomes `CannotReplay`."""
     with ExitStack() as stack:
-        if rank_and_size()[1] > 1 or any(map(is_distributed, module.parameters())):
+        is_sharded = any(map(is_distributed, module.parameters()))
+        if is_sharded or rank_and_size()[1] > 1:
             classes = {cls.__name__ for part in module.modules() for cls in type(part).__mro__}
-            if (
-                classes & _DISTRIBUTED
-                or any(map(is_distributed, module.parameters()))
-                or any(map(_is_flat, module.parameters()))
-            ):
+            if is_sharded or classes & _DISTRIBUTED or any(map(_is_flat, module.parameters())):
                 raise CannotReplay(_COMMUNICATES)
             stack.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
         stack.enter_context(preserved(module))

@@ -34,7 +34,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 #: A call's arguments, and the state of PyTorch's generator before it or, if there is more to it, all circumstances.
 Taped = tuple[Args, Kwargs, torch.Tensor | Circumstances]
-_PART = "training steps"
 
 
 class Routine:
@@ -111,7 +110,7 @@ class Routine:
         ):
             return self._otherwise(module, args, kwargs)
         elif pattern.has_habits or torch._C._is_any_autocast_enabled():
-            circumstances = self._recorder.guard(_PART, Circumstances, module, pattern.call.callee.habits)
+            circumstances = self._recorder.guard(Training.part, Circumstances, module, pattern.call.callee.habits)
             taped = args, kwargs, circumstances or torch.default_generator.get_state()
         else:
             taped = args, kwargs, torch.default_generator.get_state()

@@ -21,11 +21,6 @@ def _unguarded(part: str, work: Callable[..., Any], *details: Any) -> Any:
     return work(*details)
 
 
-def _unobserved(guard: Guard, *details: Any) -> Any:
-    with context.unobserved():
-        return guard(*details)
-
-
 class Observer(Protocol):
     def enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None: ...
 
@@ -76,7 +71,7 @@ class Switch:
                 return output
             if layer is None or layer is current:  # a wrapper, such as DDP, and what it wraps are one layer
                 return self.run(module, *args, **kwargs)
-            tell = guard if ordinary else partial(_unobserved, guard)
+            tell = guard if ordinary else partial(context.run_unobserved, guard)
             tell("activations", observer.enter, layer, args, kwargs)
             parent, current = current, layer
             try:

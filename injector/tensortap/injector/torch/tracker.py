@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from threading import current_thread, get_ident
 from typing import Any
 
@@ -32,7 +33,7 @@ from tensortap.injector.torch.training import Training
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-_FORWARD, _LOSSES, _TRAINING = "calls of models", "loss modules", "training steps"
+_FORWARD, _LOSSES = "calls of models", "loss modules"
 
 
 class Tracker:
@@ -40,6 +41,7 @@ class Tracker:
 
     def __init__(self, recorder: Recorder, switch: Switch, optimizers: list[weakref.ref[Optimizer]]) -> None:
         self._recorder, self._switch = recorder, switch
+        self._guard_unobserved: Guard = partial(context.run_unobserved, recorder.guard)
         recorder.locate = context.rank_and_size
         ops = TorchOps()
         self._lanes = Lanes(recorder, optimizers)
@@ -90,7 +92,7 @@ class Tracker:
         if (pattern := self._routine.pattern) and self._routine.takes_backward(pattern, root):
             guard, after = self._recorder.guard, (self._routine.after_backward, pattern, root)
         elif (guard := self._enter(True)) is not None:
-            guard(_TRAINING, training.before_backward, root)
+            guard(Training.part, training.before_backward, root)
             after = training.after_backward, root, None
         else:
             return run(*args, **kwargs)
@@ -100,31 +102,31 @@ class Tracker:
             run(*args, **kwargs)
         finally:
             switch.handler, forward.in_backward = handler, False
-        guard(_TRAINING, *after)
+        guard(Training.part, *after)
         return None
 
     def step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         pattern = self._routine.pattern if len(args) == 1 and not kwargs else None
-        if pattern is not None and self._recorder.guard(_TRAINING, self._routine.update, pattern, args[0]):
+        if pattern is not None and self._recorder.guard(Training.part, self._routine.update, pattern, args[0]):
             return self._run_step(run, args, kwargs)
         # A subclass or a wrapper calls another `step` inside its own.
         if self._in_step or not args or (guard := self._enter(True)) is None:
             return run(*args, **kwargs)
         has_closure = bool(len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
-        guard(_TRAINING, self._training.before_update, args[0], has_closure)
+        guard(Training.part, self._training.before_update, args[0], has_closure)
         try:
             return self._run_step(run, args, kwargs)
         finally:
-            guard(_TRAINING, self._training.after_update, False)
-            guard(_TRAINING, self._routine.consider)
+            guard(Training.part, self._training.after_update, False)
+            guard(Training.part, self._routine.consider)
 
     def scaler_step(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """An update that a GradScaler skips is a step too, though the optimizer never hears of it."""
         self._stepped = False
         result = run(*args, **kwargs)
         if not (self._stepped or self._in_step) and args[0].is_enabled() and (guard := self._enter(True)):
-            guard(_TRAINING, self._training.before_update, args[1] if len(args) > 1 else kwargs["optimizer"], False)
-            guard(_TRAINING, self._training.after_update, True)
+            guard(Training.part, self._training.before_update, args[1] if len(args) > 1 else kwargs["optimizer"], False)
+            guard(Training.part, self._training.after_update, True)
         return result
 
     def scale(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -152,14 +154,10 @@ class Tracker:
         if self._forward.watch.events_left:
             self._forward.watch.stop()
         if self._routine.pattern is not None and not context.is_tracing():
-            self._guard_unobserved(_TRAINING, self._routine.stand_aside)
+            self._guard_unobserved(Training.part, self._routine.stand_aside)
         if context.is_ordinary():
             return self._recorder.guard
         return None if context.is_tracing() else self._guard_unobserved
-
-    def _guard_unobserved(self, part: str, work: Callable[..., Any], *args: Any) -> Any:
-        with context.unobserved():
-            return self._recorder.guard(part, work, *args)
 
     def _begin(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Call | str | None:
         """A call of a model, the name of a loss, or None for a module that is neither."""
@@ -200,5 +198,5 @@ class Tracker:
     def _finish(self) -> None:
         self._forward.watch.stop()
         self._switch.handler = None
-        self._guard_unobserved(_TRAINING, self._routine.stand_aside)
-        self._guard_unobserved(_TRAINING, self._training.finish)
+        self._guard_unobserved(Training.part, self._routine.stand_aside)
+        self._guard_unobserved(Training.part, self._training.finish)

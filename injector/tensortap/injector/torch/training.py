@@ -47,6 +47,9 @@ class Update:
 class Training:
     """Gradients are read after each backward pass, before anything can clip them; weights just before the update."""
 
+    #: The name of its failure boundary, which `routine` shares.
+    part = "training steps"
+
     def __init__(self, recorder: Recorder, lanes: Lanes, ops: TorchOps) -> None:
         self._recorder, self._lanes, self._ops = recorder, lanes, ops
         self.reader = ParameterReader(recorder.selection, ops)
