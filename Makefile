@@ -11,7 +11,7 @@ ENGINE ?=
 # $(call environment,FRAMEWORK,GROUPS)
 environment = PYTHON="$(PYTHON)" scripts/environment "$(CACHE)/environments/$(1)" $(1) $(2)
 
-.PHONY: help demo test lint format bench
+.PHONY: help demo environments test lint format bench
 
 help:
 	@echo "make demo    train a small model under tensortap, and show what was recorded"
@@ -24,8 +24,14 @@ demo:
 	@$(call environment,pytorch,demo)
 	@"$(BIN)/python" examples/digits/launch.py
 
-test: $(if $(ENGINE),wheels-pytorch)
+# One for each extra in pyproject.toml. The tests run in the first, and start scripts in the others.
+environments:
 	@$(call environment,pytorch,test-pytorch)
+	@$(call environment,tensorflow,test-tensorflow)
+	@$(call environment,tensorflow-estimator)
+	@$(call environment,mxnet)
+
+test: environments $(if $(ENGINE),wheels-pytorch wheels-tensorflow wheels-mxnet)
 	$(PYTEST) -m "not docker"
 	$(if $(ENGINE),TENSORTAP_TEST_WHEELS="$(WHEELS)" $(ENGINE)) $(PYTEST) -m docker
 
@@ -41,12 +47,13 @@ format:
 	"$(BIN)/ruff" check --fix-only .
 	"$(BIN)/ruff" format .
 
-bench:
-	@$(call environment,pytorch,test-pytorch)
+bench: environments
 	@test -e "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
 	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && touch "$(PEER)/.installed"; }
 	"$(BIN)/python" benchmarks/overhead.py --by-hand --smdebug "$(PEER)/bin/python"
 	"$(BIN)/python" benchmarks/footprint.py
+	"$(CACHE)/environments/tensorflow/bin/python" benchmarks/other_frameworks.py keras keras-xla
+	"$(CACHE)/environments/mxnet/bin/python" benchmarks/other_frameworks.py mxnet mxnet-hybridized
 
 # What `tensortap build FRAMEWORK --wheels` needs. Kept until pyproject.toml changes, so that Docker's cache holds.
 wheels-%:

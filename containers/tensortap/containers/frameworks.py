@@ -47,7 +47,14 @@ class Framework:
         return needed
 
 
-FRAMEWORKS = {framework.name: framework for framework in [Framework("pytorch", "torch", "3.11")]}
+FRAMEWORKS = {
+    framework.name: framework
+    for framework in [
+        Framework("pytorch", "torch", "3.11"),
+        Framework("tensorflow", "tensorflow", "3.11"),
+        Framework("mxnet", "mxnet", "3.11"),
+    ]
+}
 
 
 def find_framework(name: str) -> Framework:

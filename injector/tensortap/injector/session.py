@@ -28,6 +28,8 @@ class Session:
         self.config, self.destination = config, destination
         self.versions: dict[str, str] = {}
         self.undo = ExitStack()
+        #: True while Keras computes with PyTorch, whose adapter then stands aside so that nothing is recorded twice.
+        self.keras_is_running = False
         self._recorder: Recorder | None = None
         self._endings = Endings(self._close)
         os.register_at_fork(after_in_child=self._forked)

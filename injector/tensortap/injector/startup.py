@@ -14,7 +14,13 @@ from tensortap.core import environment
 from tensortap.injector.origin import Origin
 from tensortap.injector.watcher import ImportWatcher
 
-ADAPTERS = {"torch": "tensortap.injector.torch:attach"}
+ADAPTERS = {
+    "torch": "tensortap.injector.torch:attach",
+    "tensorflow": "tensortap.injector.tensorflow:attach",
+    "keras": "tensortap.injector.keras:attach",
+    "tf_keras": "tensortap.injector.keras:attach_tf_keras",
+    "mxnet": "tensortap.injector.mxnet:attach",
+}
 _NO = ("0", "false", "no", "off")
 
 

@@ -3,7 +3,7 @@
 from tensortap.sdk import rule_configs
 from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig
 from tensortap.sdk.estimator import Estimator
-from tensortap.sdk.frameworks import PyTorch
+from tensortap.sdk.frameworks import MXNet, PyTorch, TensorFlow
 from tensortap.sdk.job import JobFailed, TrainingJob
 from tensortap.sdk.rules import ProfilerRule, Rule
 
@@ -12,9 +12,11 @@ __all__ = [
     "DebuggerHookConfig",
     "Estimator",
     "JobFailed",
+    "MXNet",
     "ProfilerRule",
     "PyTorch",
     "Rule",
+    "TensorFlow",
     "TrainingJob",
     "rule_configs",
 ]

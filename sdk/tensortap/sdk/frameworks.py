@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 from tensortap.containers.frameworks import find_framework
 from tensortap.containers.messages import say
@@ -62,3 +62,24 @@ class PyTorch(_FrameworkEstimator):
     """An `Estimator` whose default image is tensortap's PyTorch image."""
 
     _framework = "pytorch"
+
+
+class TensorFlow(_FrameworkEstimator):
+    """An `Estimator` whose default image is tensortap's TensorFlow image, which has Keras 3 and tf-keras.
+
+    The script gets `--model_dir` only if `model_dir` is given. SageMaker always passes one, which breaks scripts that
+    do not expect it.
+    """
+
+    _framework = "tensorflow"
+
+    def __init__(self, *args: Any, model_dir: str | Literal[False] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if model_dir:
+            self.set_hyperparameters(model_dir=model_dir)
+
+
+class MXNet(_FrameworkEstimator):
+    """An `Estimator` whose default image is tensortap's MXNet image."""
+
+    _framework = "mxnet"

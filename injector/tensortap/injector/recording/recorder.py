@@ -53,6 +53,11 @@ class Recorder:
         self._failed: set[str] = set()
         self._closed = False
 
+    def budget_by(self, clock: Callable[[], float]) -> None:
+        """For an adapter whose framework does not compute on the thread that reports. Call it before the first step."""
+        for sampler in self._samplers.values():
+            sampler.clock = clock
+
     def steps_begun(self, mode: ModeKeys) -> int:
         return self._counts[mode]
 

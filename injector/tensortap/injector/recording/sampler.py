@@ -26,7 +26,7 @@ class Sampler:
     """
 
     def __init__(self, budget: float, clock: Callable[[], float] = time.thread_time) -> None:
-        self._budget, self._clock = budget * _SHARE_OF_BUDGET, clock
+        self._budget, self.clock = budget * _SHARE_OF_BUDGET, clock
         self._costs: deque[float] = deque(maxlen=3)
         self._marks: deque[tuple[int, float]] = deque(maxlen=4)
         self._affordable = 1
@@ -52,7 +52,7 @@ class Sampler:
     def charge(self, step: int, seconds: float) -> None:
         """Tells what a sampled step cost. The median of a few keeps one slow sample from thinning the schedule."""
         self._costs.append(seconds)
-        self._marks.append((step, self._clock()))
+        self._marks.append((step, self.clock()))
         cost = max(statistics.median_low(self._costs), 1e-9)
         self._is_dear = cost > _DEAR_SECONDS
         affordable_per_doubling = max(1, min(int(_SECONDS_PER_DOUBLING / cost), _MOST_PER_DOUBLING))

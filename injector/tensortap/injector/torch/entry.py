@@ -94,12 +94,14 @@ class _Entry:
         return self._switch.run(module, *args, **kwargs)
 
     def module_call(self, original: Function) -> Function:
-        switch = self._switch
+        switch, session = self._switch, self._session
 
         @never_compiled
         @functools.wraps(original)
         def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or switch.handler is None or get_eval_frame_callback() is not None:
+                return original(self, *args, **kwargs)
+            if session.keras_is_running:
                 return original(self, *args, **kwargs)
             return switch.handler(self, args, kwargs)
 
@@ -109,7 +111,7 @@ class _Entry:
         """A wrapper that hands the original and its arguments to a method of the tracker."""
 
         def hear(run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            tracker = self._tracker or self._start()
+            tracker = None if self._session.keras_is_running else self._tracker or self._start()
             return run(*args, **kwargs) if tracker is None else method(tracker, run, args, kwargs)
 
         @never_compiled

@@ -1,0 +1,51 @@
+"""Step time with capture over step time without, for Keras or MXNet. Run it with that framework's interpreter."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from overhead import RECORDS
+from turns import Command, compare
+
+#: The records of each workload, with their targets. TensorBoard's histograms are there to compare with.
+TARGETS = {
+    "keras": {"health": 1.03, "statistics": 1.10, "tensorboard": None},
+    "keras-xla": {"health": 1.03, "statistics": 1.10},
+    "mxnet": {"health": 1.05},
+    "mxnet-hybridized": {"health": 1.05},
+}
+
+
+def command(workload: str, record: str, steps: int, folder: Path) -> Command:
+    variables = {}
+    if record == "tensorboard":
+        workload += "-tensorboard"
+    elif record in RECORDS:
+        config = folder / f"{record}.json"
+        config.write_text(json.dumps({"LocalPath": str(folder / record), **RECORDS[record][0]}))
+        variables["TENSORTAP_CONFIG"] = str(config)
+    script = Path(__file__).with_name("other_workloads.py")
+    return Command([sys.executable, str(script), workload, str(steps)], variables)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=TARGETS)
+    parser.add_argument("--steps", type=int, default=120)
+    options = parser.parse_args()
+    print(f"{'workload':18}{'record':13}{'ratio':>6}{'target':>8}{'ms/step':>9}  same weights")
+    for workload in options.workloads:
+        targets = {"plain": None, **TARGETS[workload]}
+        with tempfile.TemporaryDirectory() as folder:
+            timings = compare([command(workload, record, options.steps, Path(folder)) for record in targets])
+        for (record, target), timing in zip(targets.items(), timings, strict=True):
+            figures = f"{timing.ratio:6.3f}{target or '':>8}{timing.ms_per_step:9.1f}"
+            print(f"{workload:18}{record:13}{figures}  {timing.same_weights}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

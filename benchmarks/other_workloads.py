@@ -1,0 +1,78 @@
+"""One convolutional network, trained by Keras's `fit` or by Gluon, for other_frameworks.py to time.
+
+python other_workloads.py keras|keras-xla|keras-tensorboard|mxnet|mxnet-hybridized STEPS
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+
+import numpy as np
+
+BATCH, WARM_UP, WIDTHS = 64, 8, (32, 64, 128)
+random = np.random.default_rng(0)
+X, Y = random.normal(size=(4, BATCH, 32, 32, 3)).astype("float32"), random.integers(0, 10, (4, BATCH))
+
+
+def with_keras(variant, steps):
+    import keras
+    import tensorflow as tf
+
+    class Start(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.begun = getattr(self, "begun", 0) + 1
+            if self.begun == WARM_UP + 1:
+                print("timing", flush=True)
+
+    class Histograms(keras.callbacks.TensorBoard):
+        """The callback writes histograms of the weights only once an epoch. This asks it for them at every step."""
+
+        def on_train_batch_end(self, batch, logs=None):
+            self._log_weights(batch)
+
+    keras.utils.set_random_seed(0)
+    layers, stack = keras.layers, []
+    for width in WIDTHS:
+        stack += [layers.Conv2D(width, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
+        stack += [layers.MaxPool2D()]
+    head = [layers.Flatten(), layers.Dense(256, "relu"), layers.Dense(10)]
+    model = keras.Sequential([keras.Input(X.shape[2:]), *stack, *head])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-4), loss, jit_compile=variant == "xla")
+    with tempfile.TemporaryDirectory() as folder:
+        callbacks = [Start(), *([Histograms(folder, write_graph=False)] if variant == "tensorboard" else [])]
+        batches = tf.data.Dataset.from_tensor_slices((X, Y)).repeat()
+        model.fit(batches, steps_per_epoch=WARM_UP + steps, shuffle=False, verbose=0, callbacks=callbacks)
+    return model.get_weights()
+
+
+def with_mxnet(variant, steps):
+    import mxnet as mx
+    from mxnet.gluon import nn
+
+    mx.random.seed(0)
+    model, criterion = nn.HybridSequential(), mx.gluon.loss.SoftmaxCrossEntropyLoss()
+    for width in WIDTHS:
+        model.add(nn.Conv2D(width // 2, 3, padding=1), nn.BatchNorm(), nn.Activation("relu"), nn.MaxPool2D())
+    model.add(nn.Dense(256, "relu"), nn.Dense(10))
+    model.initialize()
+    model.hybridize(variant == "hybridized")
+    trainer = mx.gluon.Trainer(model.collect_params(), "adam", {"learning_rate": 1e-4})
+    images, labels = mx.nd.array(X.transpose(0, 1, 4, 2, 3)), mx.nd.array(Y)
+    for step in range(WARM_UP + steps):
+        if step == WARM_UP:
+            mx.nd.waitall()
+            print("timing", flush=True)
+        with mx.autograd.record():
+            loss = criterion(model(images[step % 4]), labels[step % 4])
+        loss.backward()
+        trainer.step(BATCH)
+    return [parameter.data().asnumpy() for parameter in model.collect_params().values()]
+
+
+if __name__ == "__main__":
+    (framework, _, variant), steps = sys.argv[1].partition("-"), int(sys.argv[2])
+    weights = {"keras": with_keras, "mxnet": with_mxnet}[framework](variant, steps)
+    digest = hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
+    print(json.dumps({"steps": steps, "weights": digest}), flush=True)

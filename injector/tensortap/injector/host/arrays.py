@@ -1,0 +1,113 @@
+"""Reading NumPy arrays for the recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensortap.core.format.tensors import HostTensor, stored_dtype
+from tensortap.core.statistics import DEAD_BELOW, SATURATED_WITHIN, summarize
+from tensortap.injector.recording.draft import Deferred, Reading
+from tensortap.injector.recording.selection import Form
+
+Array = NDArray[Any]
+
+#: An update is measured on this many elements of each parameter.
+_SAMPLED_ELEMENTS = 512
+#: Sums are taken in pieces, which stay in the cache and bound the rounding error of float32.
+_PIECE = 1 << 16
+#: Squares of float32 values outside this range overflow or vanish.
+_SMALLEST, _LARGEST = 1e-15, 1e15
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. An index may repeat."""
+
+    indices: Any
+    values: Any
+
+
+class ArrayOps:
+    def read(self, tensor: Array, form: Form, unit_axis: int) -> Reading:
+        fields = _fields(widened(tensor), form.groups, unit_axis) if form.groups else ()
+        return Reading(tensor.dtype.name, tensor.shape, fields, _copy(tensor) if form.full else None)
+
+    def fetch(self, deferred: Sequence[Deferred]) -> None:
+        return None
+
+
+def widened(array: Array) -> Array:
+    """NumPy computes slowly in float16, and not at all in the types that frameworks add to it."""
+    narrow = "float" in array.dtype.name and array.itemsize < 4
+    return array.astype(np.float32) if narrow else array
+
+
+def dense(gradient: Array | Rows, shape: Sequence[int]) -> Array:
+    if not isinstance(gradient, Rows):
+        return gradient
+    whole = np.zeros(shape, gradient.values.dtype)
+    np.add.at(whole, gradient.indices, gradient.values)
+    return whole
+
+
+def is_finite(array: Array) -> bool:
+    return bool(np.isfinite(widened(array)).all())
+
+
+def sample(array: Array) -> Array:
+    """Evenly through the elements, with an odd stride so as not to stay in a few columns."""
+    stride = max(1, array.size // _SAMPLED_ELEMENTS - 1) | 1
+    return array.reshape(-1)[::stride][:_SAMPLED_ELEMENTS].astype(np.float64)
+
+
+def update_fields(before: Array, after: Array, gradient: Array | None) -> list[float]:
+    """The `update` group of fields, from samples."""
+    change = after - before
+    pushed = np.zeros(before.shape, bool) if gradient is None else gradient != 0
+    sums = before @ before, change @ change, pushed.sum(), (pushed & (change == 0)).sum()
+    return [float(field) for field in (before.size, *sums)]
+
+
+def _copy(array: Array) -> HostTensor:
+    name = array.dtype.name
+    if name == "bfloat16":
+        return HostTensor(name, array.copy(order="C").view(np.uint16))
+    return HostTensor(name, array.astype(stored_dtype(name), order="C"))
+
+
+def _fields(array: Array, groups: Sequence[str], unit_axis: int) -> list[float]:
+    """What `summarize` gives, in a few float32 passes where the values allow it."""
+    if array.dtype != np.float32 or not array.size or not array.ndim:
+        return summarize(array, groups, unit_axis)
+    flat = array.reshape(-1)
+    pieces = [flat[start : start + _PIECE] for start in range(0, flat.size, _PIECE)]
+    rows = np.array([(x.min(), x.max(), np.einsum("i->", x), np.einsum("i,i->", x, x)) for x in pieces], np.float64)
+    low, high, (total, squares) = float(rows[:, 0].min()), float(rows[:, 1].max()), rows[:, 2:].sum(0).tolist()
+    of_mean = total * total / flat.size
+    # When the mean holds most of the sum of squares, subtracting it would cancel too many digits.
+    if not (low == high == 0 or _SMALLEST < max(high, -low) < _LARGEST) or of_mean > 0.9 * squares:
+        return summarize(array, groups, unit_axis)
+    fields = [low, high, total, squares, squares - of_mean, 0.0, 0.0]
+    for group in groups[1:]:
+        if group == "zeros":
+            fields.append(float(sum(np.count_nonzero(x == 0) for x in pieces)))
+        elif group == "l1":
+            fields.append(sum(float(np.einsum("i->", np.abs(x))) for x in pieces))
+        elif group == "units":
+            fields += _units(array, unit_axis, low, high)
+        else:
+            fields += summarize(array, [group])
+    return fields
+
+
+def _units(array: Array, unit_axis: int, low: float, high: float) -> tuple[float, float]:
+    others = tuple(axis for axis in range(array.ndim) if axis != unit_axis % array.ndim)
+    active = (array != 0).sum(others, dtype=np.uint32)
+    dead = float((active < DEAD_BELOW * (array.size // active.size)).mean())
+    if low < -1 or high > 1:
+        return dead, 0.0
+    floor = (0.0 if low >= 0 else -1.0) + SATURATED_WITHIN
+    return dead, np.count_nonzero((array <= floor) | (array >= 1 - SATURATED_WITHIN)) / array.size

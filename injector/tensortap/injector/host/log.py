@@ -1,0 +1,104 @@
+"""What a forward pass did, noted as it runs or is traced, and the names of the tensors that it met."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.injector.host.models import Describe, Layer, Models
+from tensortap.injector.host.reports import Tensors
+from tensortap.injector.recording.selection import Slot
+
+#: Of one layer within one forward pass.
+_MOST_CALLS = 8
+
+
+class Crossing(NamedTuple):
+    """Tensors going into or out of a layer. `describe` is given if no other layer made the call."""
+
+    layer: Any
+    is_output: bool
+    tensors: list[Any]
+    describe: Describe | None
+    replayed: bool = False
+
+
+class Term(NamedTuple):
+    """One call of a loss function.
+
+    Attributes:
+        tensors: Its result, the prediction and the label, where those are tensors.
+        expects: `logits` or `log-probabilities`, if that is what the prediction should be.
+    """
+
+    stem: str
+    tensors: dict[Kind, Any]
+    expects: str
+
+
+@dataclass(eq=False)
+class Log:
+    """Attributes:
+    context: The graph or trace that it belongs to. Tensors of any other cannot be used here.
+    hidden: The layers that ran in another context.
+    loss: The total, where the framework computes one.
+    scale, unscaled: The factor by which the loss was multiplied before the backward pass, and the loss before that.
+    may_skip: Whether the optimizer drops an update whose gradients have overflowed.
+    """
+
+    context: Any
+    crossings: list[Crossing] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+    hidden: list[Any] = field(default_factory=list)
+    loss: Any = None
+    scale: Any = None
+    unscaled: Any = None
+    may_skip: bool = False
+
+
+class Port(NamedTuple):
+    """One input or output of a layer or, with no layer, of a loss function."""
+
+    slot: Slot
+    layer: Layer | None
+    unit_axis: int = -1
+    expects: str = ""
+
+
+def ports_of(log: Log, models: Models) -> Tensors:
+    """Each tensor of the log under its `Port`, in execution order."""
+    for crossing in log.crossings:
+        if crossing.describe is not None:
+            models.add(crossing.layer, crossing.describe)
+    ports: Tensors = {}
+    calls: Counter[tuple[Layer, bool]] = Counter()
+    axis = -1
+    for crossing in log.crossings:
+        if (layer := models.layer(crossing.layer)) is None or not crossing.tensors:
+            continue
+        layer.entered = layer.entered or models.next_place()
+        axis = layer.unit_axis or axis
+        calls[layer, crossing.is_output] += 1
+        if (call := calls[layer, crossing.is_output]) <= _MOST_CALLS:
+            for index, tensor in enumerate(crossing.tensors):
+                ports[Port(_slot(layer, crossing, call, index, models), layer, axis)] = tensor
+    for term in reversed(log.terms):  # the first call of each function stands
+        for index, kind in enumerate((Kind.PREDICTION, Kind.LABEL)):
+            if kind in term.tensors:
+                info = TensorInfo(f"{term.stem}_input_{index}", kind, layer_type=term.stem, order=models.next_place())
+                ports[Port(models.slot(info), None, -1, term.expects)] = term.tensors[kind]
+    return ports
+
+
+def _slot(layer: Layer, crossing: Crossing, call: int, index: int, models: Models) -> Slot:
+    is_output = crossing.is_output
+    kinds = (Kind.MODEL_INPUT, Kind.MODEL_OUTPUT) if crossing.describe else (Kind.LAYER_INPUT, Kind.LAYER_OUTPUT)
+    name = f"{layer.stem}{f'#{call}' if call > 1 else ''}_{'output' if is_output else 'input'}_{index}"
+    order = models.next_place() if is_output or call > 1 else layer.entered
+    # A layer with an activation built in gives what that activation gives, which is what rules select by.
+    layer_type = layer.activation if is_output and layer.activation else layer.type
+    return models.slot(
+        TensorInfo(name, kinds[is_output], layer.model.name, layer.path, layer_type, order, replayed=crossing.replayed)
+    )

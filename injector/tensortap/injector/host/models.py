@@ -1,0 +1,185 @@
+"""The models in the process, their layers and their parameters, under the names that the trial uses.
+
+Nothing here keeps a model alive, and nothing is attached to one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.injector.console import say
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.recording.selection import Slot
+
+T = TypeVar("T")
+_MOST_ANNOUNCED = 8
+
+
+def numbered(name: str, taken: Iterable[str]) -> str:
+    """`name`, else `name2`, `name3` and so on."""
+    taken = set(taken)
+    return next(free for n in itertools.count(1) if (free := f"{name}{n}" if n > 1 else name) not in taken)
+
+
+class ByIdentity(Generic[T]):
+    """A weak dictionary for keys that cannot be hashed or compared, such as variables."""
+
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, key: object) -> T | None:
+        item = self._items.get(id(key))
+        return item[1] if item is not None and item[0]() is key else None
+
+    def put(self, key: object, value: T) -> T:
+        number, items = id(key), self._items
+        items[number] = weakref.ref(key, lambda _: items.pop(number, None)), value
+        return value
+
+    def pop(self, key: object) -> T | None:
+        value = self.get(key)
+        self._items.pop(id(key), None)
+        return value
+
+
+class Described(NamedTuple):
+    """An adapter's account of one layer.
+
+    Attributes:
+        variables: Its own, by name. Each is a variable followed by the other objects that stand for it.
+        activation: The function that it applies to its own output, as the name of the equivalent layer.
+        unit_axis: Where its units lie, or None if it keeps the layout that it is given.
+    """
+
+    path: str
+    layer: Any
+    type: str
+    variables: Mapping[str, Sequence[Any]]
+    activation: str = ""
+    unit_axis: int | None = None
+
+
+Describe = Callable[[Any], Iterator[Described]]
+
+
+class Layer:
+    """`stem` begins the names of its inputs and outputs. `entered` is its place in execution order, 0 until known."""
+
+    def __init__(self, model: Model, described: Described) -> None:
+        self.model, self.path, self.type = model, described.path, described.type
+        self.activation, self.unit_axis = described.activation, described.unit_axis
+        self.stem = model.prefix + self.path if self.path else model.name
+        self.entered = 0
+
+    @property
+    def parent(self) -> Layer:
+        path = self.path.rpartition(".")[0]
+        while path not in self.model.layers:
+            path = path.rpartition(".")[0]
+        return self.model.layers[path]
+
+
+class Parameter:
+    """`key` is its name within its model."""
+
+    def __init__(self, variable: Any, key: str, layer: Layer | None, models: Models) -> None:
+        self.variable, self.key, self.layer, self._models = weakref.ref(variable), key, layer, models
+        self.name = f"{layer.model.name}_{key}" if layer else key
+        self.shape = tuple(variable.shape)
+
+    @cached_property
+    def weight(self) -> Slot:
+        last = self.key.replace("/", ".").rpartition(".")[2].lower()
+        return self.slot(self.name, Kind.BIAS if "bias" in last or last == "beta" else Kind.WEIGHT)
+
+    @cached_property
+    def gradient(self) -> Slot:
+        return self.slot(f"gradient/{self.name}", Kind.GRADIENT, parameter=self.name)
+
+    def slot(self, name: str, kind: Kind, **more: Any) -> Slot:
+        if (layer := self.layer) is None:
+            return self._models.slot(TensorInfo(name, kind, order=self._models.next_place(), **more))
+        layer.entered = layer.entered or self._models.next_place()
+        return self._models.slot(
+            TensorInfo(name, kind, layer.model.name, layer.path, layer.type, layer.entered + 1, **more)
+        )
+
+
+class Model:
+    def __init__(self, name: str, prefix: str, top: Any, describe: Describe) -> None:
+        self.name, self.prefix, self.top, self.describe = name, prefix, weakref.ref(top), describe
+        self.layers: dict[str, Layer] = {}
+        self.parameters: list[Parameter] = []
+
+
+class Models:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.slot = recorder.selection.slot
+        self._models: list[Model] = []
+        self._layers: ByIdentity[Layer] = ByIdentity()
+        self._parameters: ByIdentity[Parameter] = ByIdentity()
+        self._loose: set[str] = set()
+        self._places = itertools.count(2, 2)
+
+    def next_place(self) -> int:
+        return next(self._places)
+
+    def layer(self, layer: Any) -> Layer | None:
+        return self._layers.get(layer)
+
+    def add(self, top: Any, describe: Describe) -> None:
+        """Takes in a model, unless it is known already or has no parameters that are not."""
+        if self.layer(top) is not None:
+            return
+        self.refresh()
+        described = list(describe(top))
+        variables = [forms[0] for one in described for forms in one.variables.values()]
+        if self.layer(top) is not None or all(map(self._parameters.get, variables)):
+            return
+        name = numbered(described[0].type, (model.name for model in self._models))
+        taken = {layer.stem for model in self._models for layer in model.layers.values()}
+        model = Model(name, f"{name}_" if any(one.path in taken for one in described) else "", top, describe)
+        self._models.append(model)
+        self._read(model, described)
+        self._recorder.note("model", name, name=name, parameters=[parameter.name for parameter in model.parameters])
+        if len(self._models) <= _MOST_ANNOUNCED and not self._recorder.locate()[0]:
+            say(f"attached to {name} ({len(model.parameters)} parameter tensors); saving to {self._recorder.location}")
+
+    def refresh(self) -> None:
+        """Takes in layers and parameters that were added, or built late."""
+        for model in self._models:
+            if (top := model.top()) is not None:
+                self._read(model, model.describe(top))
+
+    def parameters(self, variables: Sequence[Any]) -> list[Parameter]:
+        """A variable that is in no model goes by its own name."""
+        if not all(map(self._parameters.get, variables)):
+            self.refresh()
+        return [self._parameters.get(variable) or self._add_loose(variable) for variable in variables]
+
+    def _add_loose(self, variable: Any) -> Parameter:
+        own_name = str(getattr(variable, "path", None) or variable.name).partition(":")[0]
+        name = numbered(own_name, self._loose)
+        if not self._models and not self._loose and not self._recorder.locate()[0]:
+            say(f"attached to variables that are in no model; saving to {self._recorder.location}")
+        self._loose.add(name)
+        return self._parameters.put(variable, Parameter(variable, name, None, self))
+
+    def _read(self, model: Model, described: Iterable[Described]) -> None:
+        """A layer or a parameter that is shared, within a model or between two, goes by its first name."""
+        for one in described:
+            layer = self.layer(one.layer)
+            if layer is None:
+                layer = model.layers[one.path] = self._layers.put(one.layer, Layer(model, one))
+            for key, forms in one.variables.items():
+                if self._parameters.get(forms[0]) is None:
+                    parameter = Parameter(forms[0], f"{layer.path}.{key}".lstrip("."), layer, self)
+                    layer.model.parameters.append(parameter)
+                    for form in forms:
+                        self._parameters.put(form, parameter)

@@ -1,0 +1,226 @@
+"""Makes reports of what an adapter sees. In a graph this runs once, while the step is traced."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.arrays import Rows
+from tensortap.injector.host.log import Log, ports_of
+from tensortap.injector.host.models import ByIdentity, Models, Parameter, numbered
+from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, RATE, ROWS, SCALE, WEIGHT_ENERGY
+from tensortap.injector.host.receivers import Receivers
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors
+from tensortap.injector.host.rounds import Lane
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.recording.selection import Slot
+
+Pairs = Sequence[tuple[Any, Any]]
+
+
+class Backend(Protocol):
+    """The library that computes."""
+
+    def context(self) -> Any:
+        """The graph or trace that is being built, if any."""
+
+    def replica(self) -> tuple[int, int]:
+        """The number of the replica that is running, and how many this process has."""
+
+    def tensor(self, value: Any) -> Any:
+        """`value` as a dense tensor, or as `Rows`, that autograd does not follow. None if it is neither."""
+
+    def read(self, variable: Any) -> Any: ...
+
+    def mean(self, tensor: Any) -> Any: ...
+
+    def rows(self, tensor: Any) -> Any:
+        """The length of its first axis."""
+
+    def energies(self, tensors: Sequence[Any]) -> Any:
+        """A vector that has the sum of squares of each tensor, or a fixed multiple of it."""
+
+    def send(self, report: Report) -> None: ...
+
+
+@dataclass
+class Update:
+    """An optimizer that is about to be applied to (gradient, variable) pairs.
+
+    Attributes:
+        scale: The factor that the gradients still carry.
+        state: Gives (variable, key, state variable) for the optimizer's state.
+        moves_each_time: False if the optimizer itself accumulates gradients over several calls.
+    """
+
+    optimizer: Any
+    kind: str
+    pairs: Pairs
+    rate: Any = None
+    scale: Any = None
+    settings: Callable[[], Mapping[str, Any]] = dict
+    state: Callable[[], Iterable[tuple[Any, str, Any]]] = tuple
+    moves_each_time: bool = True
+
+
+class Observer:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.models = Models(recorder)
+        self.receivers = Receivers(recorder, self.models)
+        self._lanes: ByIdentity[Lane] = ByIdentity()
+        self._named: dict[str, Lane] = {}
+        recorder.budget_by(time.perf_counter)
+        recorder.before_close.append(self.receivers.finish)
+
+    def backward(self, backend: Backend, log: Log, loss: Any, pairs: Pairs) -> None:
+        """`loss` is what was differentiated, with any scale still in it."""
+        replica, _ = backend.replica()
+        activations = self._activations(log)
+        parameters = self.models.parameters([variable for _, variable in pairs])
+        gradients = _gradients(backend, parameters, pairs)
+        if not gradients:
+            return
+        # Reading all of an embedding table at each step would cost more than its sparse update.
+        checked = [parameter for parameter, gradient in gradients.items() if not isinstance(gradient, Rows)]
+        batch = next((x for port, x in activations.items() if port.slot.info.kind is Kind.MODEL_INPUT), None)
+        numbers = {
+            LOSS: loss if log.unscaled is None else log.unscaled,
+            SCALE: log.scale,
+            ROWS: None if batch is None else backend.rows(batch),
+            GRADIENT_ENERGY: backend.energies([g.values if isinstance(g, Rows) else g for g in gradients.values()]),
+            WEIGHT_ENERGY: backend.energies(list(_weights(backend, checked).values())) if checked else None,
+            **self._terms(backend, log),
+        }
+        if loss is None:
+            self.recorder.gap("The loss", "The gradients came from no backward pass that was seen.")
+        parts = {
+            ACTIVATIONS: lambda: activations,
+            GRADIENTS: lambda: gradients,
+            WEIGHTS: lambda: _weights(backend, _with_frozen(parameters, activations)),
+        }
+        receiver = self.receivers.of_backward(frozenset(gradients), replica, log.may_skip)
+        backend.send(Report(receiver, _present(numbers), parts))
+
+    def before_update(self, backend: Backend, update: Update, with_tensors: bool = True) -> None:
+        """Without `with_tensors`, it is certain that one backward pass has reported the weights and gradients."""
+        parameters = self.models.parameters([variable for _, variable in update.pairs])
+        lane = self._lane(update.optimizer, frozenset(parameters))
+        parts: dict[str, Callable[[], Tensors]] = {}
+        if with_tensors:
+            parts[GRADIENTS] = lambda: _gradients(backend, parameters, update.pairs)
+            parts[WEIGHTS] = lambda: _weights(backend, _with_frozen(parameters, {}))
+        if self.receivers.parts.ever_due(STATE):
+            parts[STATE] = lambda: self._state(backend, update)
+        kind, settings = update.kind, dict(update.settings()) if not lane.updates else {}
+
+        def describe(arrival: Arrival) -> None:
+            self.recorder.note(
+                "optimizer",
+                f"{lane.name} {lane.last_step}",
+                step=lane.last_step,
+                name=lane.name,
+                kind=kind,
+                groups=[_present({"lr": arrival.number(RATE), **settings})],
+                parameters=[parameter.name for parameter in parameters],
+            )
+
+        receiver = self.receivers.of_update(lane, backend.replica()[0], describe)
+        backend.send(Report(receiver, _present({RATE: update.rate, SCALE: update.scale}), parts))
+
+    def after_update(self, backend: Backend, update: Update) -> None:
+        parameters = self.models.parameters([variable for _, variable in update.pairs])
+        parts = {WEIGHTS: lambda: _weights(backend, parameters)}
+        measures = update.moves_each_time and self.recorder.selection.form(-1).update
+        backend.send(Report(self.receivers.of_result(backend.replica()[1]), {}, parts if measures else {}))
+
+    def forward(self, backend: Backend, log: Log, mode: ModeKeys) -> None:
+        activations = self._activations(log)
+        parts = {ACTIVATIONS: lambda: activations, WEIGHTS: lambda: _weights(backend, _with_frozen([], activations))}
+        parts = {name: part for name, part in parts.items() if self.receivers.parts.ever_due(name) and activations}
+        numbers = _present({LOSS: log.loss, **self._terms(backend, log)})
+        backend.send(Report(self.receivers.of_forward(mode, backend.replica()[0]), numbers, parts))
+
+    def metrics(self, mode: ModeKeys, values: Mapping[str, float]) -> None:
+        scalars = {self.models.slot(TensorInfo(name, Kind.METRIC)): value for name, value in values.items()}
+        steps = self.receivers.training if mode is ModeKeys.TRAIN else self.receivers.inference
+        self.receivers.run(steps.add_scalars, scalars)
+
+    def evaluated(self, stem: str, loss: float) -> None:
+        """A loss that the script computed after the latest EVAL step."""
+        self.receivers.run(self.receivers.inference.add_scalars, {self._term(stem): loss})
+
+    def _term(self, stem: str) -> Slot:
+        return self.models.slot(
+            TensorInfo(f"{stem}_output_0", Kind.LOSS, layer_type=stem, order=self.models.next_place())
+        )
+
+    def _activations(self, log: Log) -> Tensors:
+        ports = ports_of(log, self.models)
+        seen = {port.layer for port in ports}
+        hidden = dict.fromkeys(
+            layer.stem for layer in map(self.models.layer, log.hidden) if layer and layer not in seen
+        )
+        if hidden and self.receivers.parts.ever_due(ACTIVATIONS):
+            self.recorder.gap(
+                f"Activations of {', '.join(list(hidden)[:4])}{' and others' if len(hidden) > 4 else ''}",
+                "They run in a loop, a branch or a compiled function of their own, which their tensors cannot leave.",
+            )
+        return ports
+
+    def _terms(self, backend: Backend, log: Log) -> Tensors:
+        if backend.replica()[1] > 1:
+            self.recorder.gap(
+                "Other replicas' activations, and the terms of the loss",
+                "Activations are the first replica's share of the batch. The loss and gradients are summed over all.",
+            )
+            return {}
+        return {
+            (self._term(one.stem), call): backend.mean(one.tensors[Kind.LOSS]) for call, one in enumerate(log.terms)
+        }
+
+    def _state(self, backend: Backend, update: Update) -> Tensors:
+        state = {}
+        for variable, key, value in update.state():
+            (parameter,) = self.models.parameters([variable])
+            slot = parameter.slot(f"optimizer/{parameter.name}/{key}", Kind.OPTIMIZER_STATE, parameter=parameter.name)
+            state[slot] = backend.read(value)
+        return state
+
+    def _lane(self, optimizer: Any, parameters: frozenset[Parameter]) -> Lane:
+        """An optimizer that takes over from another takes its name, so that the loss and learning rate keep theirs."""
+        lane = self._lanes.get(optimizer)
+        if lane is None:
+            names = (name for name, old in self._named.items() if _is_replaced(old, parameters))
+            lane = Lane(next(names, None) or numbered("optimizer", self._named), parameters)
+            self._named[lane.name] = self._lanes.put(optimizer, lane)
+        lane.parameters |= parameters
+        return lane
+
+
+def _is_replaced(old: Lane, parameters: frozenset[Parameter]) -> bool:
+    gone = all(parameter.variable() is None for parameter in old.parameters)
+    return gone or (old.updates > 0 and (old.parameters <= parameters or parameters <= old.parameters))
+
+
+def _present(numbers: Tensors) -> Tensors:
+    return {key: value for key, value in numbers.items() if value is not None}
+
+
+def _gradients(backend: Backend, parameters: list[Parameter], pairs: Pairs) -> Tensors:
+    return _present({key: backend.tensor(gradient) for key, (gradient, _) in zip(parameters, pairs, strict=True)})
+
+
+def _weights(backend: Backend, parameters: Iterable[Parameter]) -> Tensors:
+    alive = ((parameter, parameter.variable()) for parameter in parameters)
+    return _present({parameter: backend.read(variable) for parameter, variable in alive if variable is not None})
+
+
+def _with_frozen(parameters: list[Parameter], activations: Tensors) -> list[Parameter]:
+    """These, and the other parameters of their models and of the models that ran."""
+    models = dict.fromkeys(one.layer.model for one in (*parameters, *activations) if one.layer)
+    return list(dict.fromkeys([*parameters, *(parameter for model in models for parameter in model.parameters)]))

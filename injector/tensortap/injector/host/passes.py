@@ -1,0 +1,60 @@
+"""A backward pass, from when it arrives until an update uses it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensortap.injector.host.arrays import Array, dense
+from tensortap.injector.host.models import Parameter
+from tensortap.injector.host.reports import GRADIENTS, Arrival
+from tensortap.injector.recording.draft import Draft
+from tensortap.injector.recording.selection import Slot
+
+#: Numbers of a report. The energies are sums of squares: one read of each tensor shows any change, NaN or infinity.
+LOSS, SCALE, RATE, ROWS = "loss", "scale", "rate", "rows"
+GRADIENT_ENERGY, WEIGHT_ENERGY = "gradient energy", "weight energy"
+
+
+@dataclass(eq=False)
+class Pass:
+    parameters: frozenset[Parameter]
+    replica: int
+    may_skip: bool
+    arrival: Arrival
+
+    @property
+    def loss(self) -> float | None:
+        return self.arrival.number(LOSS)
+
+    @property
+    def loss_functions(self) -> list[str]:
+        return sorted({key[0].info.layer_type for key in self.arrival.numbers if isinstance(key, tuple)})
+
+    def is_finite(self, number: str) -> bool:
+        return bool(np.isfinite(self.arrival.numbers.get(number, 0.0)).all())
+
+    def saw_other_weights_than(self, other: Pass) -> bool:
+        mine, theirs = (one.arrival.numbers.get(WEIGHT_ENERGY, 0.0) for one in (self, other))
+        return not np.array_equal(mine, theirs)
+
+
+def gradients_of(arrival: Arrival) -> dict[Parameter, Array]:
+    """Dense and unscaled."""
+    scale = arrival.number(SCALE) or 1.0
+    gradients = {parameter: dense(value, parameter.shape) for parameter, value in arrival.part(GRADIENTS).items()}
+    if scale == 1:
+        return gradients
+    return {parameter: np.asarray(value / scale).astype(value.dtype) for parameter, value in gradients.items()}
+
+
+def add_terms(draft: Draft, arrivals: list[Arrival]) -> None:
+    """A loss function that was called several times gives the mean. Its numbers are under (slot, call)."""
+    values: dict[Slot, list[float]] = {}
+    for arrival in arrivals:
+        for key, value in arrival.numbers.items():
+            if isinstance(key, tuple):
+                values.setdefault(key[0], []).append(float(value))
+    for slot, calls in values.items():
+        draft.add_scalar(slot, (sum(calls) / len(calls),), "float32")

@@ -1,0 +1,42 @@
+"""Which parts of a report are due, and reading them into a draft."""
+
+from __future__ import annotations
+
+from tensortap.core import kinds
+from tensortap.core.kinds import Kind
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Tensors
+from tensortap.injector.recording.draft import Draft, Reading
+from tensortap.injector.recording.selection import Form, Selection
+
+
+class Parts:
+    def __init__(self, selection: Selection) -> None:
+        self._holders = {
+            ACTIVATIONS: selection.that_may_hold([*kinds.ACTIVATIONS, Kind.LABEL, Kind.PREDICTION]),
+            WEIGHTS: selection.that_may_hold(kinds.PARAMETERS),
+            GRADIENTS: selection.that_may_hold([Kind.GRADIENT]),
+            STATE: selection.that_may_hold([Kind.OPTIMIZER_STATE]),
+        }
+
+    def due(self, collections: int) -> set[str]:
+        return {name for name, holders in self._holders.items() if holders & collections}
+
+    def ever_due(self, name: str) -> bool:
+        return bool(self._holders[name])
+
+
+def read_activations(draft: Draft, activations: Tensors) -> None:
+    """One layer's output is usually the next one's input; it is read once."""
+    read: dict[tuple[int, Form], Reading] = {}
+    for port, array in activations.items():
+        if (form := draft.form(port.slot)) is None:
+            continue
+        if (known := read.get((id(array), form))) is not None:
+            draft.put(port.slot, form.groups, known)
+        elif reading := draft.read(port.slot, array, form, port.unit_axis if array.ndim > 2 else -1):
+            read[id(array), form] = reading
+
+
+def read_weights(draft: Draft, weights: Tensors) -> None:
+    for parameter, array in weights.items():
+        draft.add(parameter.weight, array)

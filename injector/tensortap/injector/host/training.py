@@ -1,0 +1,169 @@
+"""Turns backward passes and updates, as they arrive, into TRAIN steps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.arrays import Array, ArrayOps, sample, update_fields
+from tensortap.injector.host.models import Models, Parameter, numbered
+from tensortap.injector.host.nonfinite import NonFiniteWatch
+from tensortap.injector.host.passes import GRADIENT_ENERGY, RATE, Pass, add_terms, gradients_of
+from tensortap.injector.host.probes import Probes
+from tensortap.injector.host.reading import Parts, read_activations, read_weights
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Tensors
+from tensortap.injector.host.rounds import Lane, Round, Rounds
+from tensortap.injector.recording.draft import Reading
+from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.recording.selection import Slot
+
+#: After this many backward passes with no update, the script is taken to update by hand, and to change nothing.
+_MOST_ACCUMULATED = 512
+_OF_A_PASS, _OF_AN_UPDATE = {ACTIVATIONS, WEIGHTS, GRADIENTS}, {WEIGHTS, GRADIENTS, STATE}
+
+
+class Training:
+    """A step's gradients are those of its backward pass. With several passes, or none, they are those of the update."""
+
+    def __init__(self, recorder: Recorder, models: Models, parts: Parts) -> None:
+        self._recorder, self._models, self._parts, self._ops = recorder, models, parts, ArrayOps()
+        self.rounds = Rounds(recorder, self._ops)
+        self._watch = NonFiniteWatch(recorder, self._ops)
+        self._probes = Probes(recorder)
+        self._passes: list[Pass] = []
+        self._known: set[frozenset[Parameter]] = set()
+        self._by_hand: dict[frozenset[Parameter], Lane] = {}
+        self._objectives: dict[str | Lane, Slot] = {}
+        self._samples: dict[Parameter, tuple[Array, Array | None]] = {}
+
+    def expect_pass(self, new: Pass) -> set[str]:
+        """The parts that are wanted of a pass whose numbers have come."""
+        earlier = self._passes_to(new.parameters, new.replica)
+        same = [old for old in earlier if old.parameters == new.parameters]
+        if same and (new.saw_other_weights_than(same[-1]) or len(same) >= _MOST_ACCUMULATED):
+            self._updated_by_hand(earlier)
+            earlier = []
+        _, due = self.rounds.expect(self.rounds.lane_of(new.parameters, new.replica), new.replica)
+        wanted = set() if earlier else self._parts.due(due) & ({GRADIENTS} if new.replica else _OF_A_PASS)
+        return _OF_A_PASS if new.parameters not in self._known or self._watch.wants_a_look(new) else wanted
+
+    def add_pass(self, new: Pass) -> None:
+        lane = self.rounds.lane_of(new.parameters, new.replica)
+        step, is_first = self.rounds.expect(lane, new.replica)[0], new.parameters not in self._known
+        self._known.add(new.parameters)
+        self._recorder.guard("the check for NaN", self._watch.look, new, step, lane, is_first)
+        self._recorder.guard("the checks of the training loop", self._probes.look, new.arrival, step, is_first)
+        new.arrival.seconds = time.perf_counter() - new.arrival.asked if new.arrival.parts else 0.0
+        self._passes.append(new)
+
+    def expect_update(self, lane: Lane, replica: int) -> set[str]:
+        passes = self._passes_to(lane.parameters, replica)
+        wanted = self._parts.due(self.rounds.expect(lane, replica)[1]) & ({GRADIENTS} if replica else _OF_AN_UPDATE)
+        if passes and WEIGHTS in passes[0].arrival.parts:
+            wanted.discard(WEIGHTS)
+        if len(passes) == 1 and GRADIENTS in passes[0].arrival.parts:
+            wanted.discard(GRADIENTS)
+        return wanted
+
+    def add_update(self, lane: Lane, replica: int, arrival: Arrival) -> None:
+        passes = self._passes_to(lane.parameters, replica)
+        self._passes = [one for one in self._passes if one not in passes]
+        current = self.rounds.enter(lane, replica)
+        draft, arrivals = current.step.draft, [one.arrival for one in passes]
+        if any(one.may_skip and not one.is_finite(GRADIENT_ENERGY) for one in passes):
+            current.step.skipped = (1.0,)
+        if losses := [loss for one in passes if (loss := one.loss) is not None]:
+            slot = self._objective(lane, passes)
+            current.losses[slot] = current.losses.get(slot, 0.0) + sum(losses)
+        gradients = gradients_of(arrivals[0] if len(passes) == 1 and GRADIENTS not in arrival.parts else arrival)
+        for parameter, gradient in gradients.items():
+            if replica and parameter in current.gradients:
+                current.gradients[parameter] = current.gradients[parameter] + gradient
+            elif parameter in lane.parameters or parameter not in current.gradients:
+                current.gradients[parameter] = gradient
+        if not replica:
+            add_terms(draft, arrivals)
+            if (rate := arrival.number(RATE)) is not None:
+                draft.add_scalar(self._rate(lane), (rate,))
+            self._read(current, lane, arrivals[0] if passes else arrival, arrival, gradients)
+        if arrival.parts or any(one.parts for one in arrivals):
+            draft.seconds += time.perf_counter() - arrival.asked + sum(one.seconds for one in arrivals)
+
+    def expect_result(self) -> set[str]:
+        return {WEIGHTS} if self._samples else set()
+
+    def add_result(self, arrival: Arrival, replicas: int) -> None:
+        """The weights after an update."""
+        samples, self._samples = self._samples, {}
+        current = self.rounds.open
+        if current is not None and arrival.parts and current.step.skipped == (0.0,):
+            for parameter, weight in arrival.part(WEIGHTS).items():
+                if parameter in samples:
+                    before, gradient = samples[parameter]
+                    reading = Reading(weight.dtype.name, weight.shape, update_fields(before, sample(weight), gradient))
+                    current.step.draft.put(parameter.weight, ("update",), reading)
+            current.step.draft.seconds += time.perf_counter() - arrival.asked
+        self.rounds.leave(replicas)
+
+    def add_scalars(self, scalars: Mapping[Slot, float]) -> None:
+        """To the latest step."""
+        number = self._recorder.steps_begun(ModeKeys.TRAIN) - 1
+        if number < 0:
+            return
+        draft = self._recorder.draft(self._recorder.selection.due(ModeKeys.TRAIN, number, False), self._ops)
+        for slot, value in scalars.items():
+            (self.rounds.open.step.draft if self.rounds.open else draft).add_scalar(slot, (value,))
+        self._recorder.amend(number, draft, self._ops)
+
+    def finish(self) -> None:
+        while self._passes:
+            first = self._passes[0]
+            lane = self.rounds.lane_of(first.parameters, first.replica)
+            if lane is not None and lane.name:
+                self._recorder.gap("The last backward pass", "The run ended before an update followed it.")
+                self._passes.pop(0)
+            else:
+                self._updated_by_hand(self._passes_to(first.parameters, first.replica))
+        self.rounds.commit()
+
+    def _passes_to(self, parameters: frozenset[Parameter], replica: int) -> list[Pass]:
+        return [one for one in self._passes if one.replica == replica and not one.parameters.isdisjoint(parameters)]
+
+    def _updated_by_hand(self, passes: list[Pass]) -> None:
+        lane = self._by_hand.setdefault(passes[0].parameters, Lane("", passes[0].parameters))
+        if len(passes) > 1:
+            self._recorder.gap("Gradients", "The script combines several backward passes, and updates by hand.")
+        self.add_update(lane, passes[0].replica, Arrival({}))
+        self._samples = {}
+
+    def _read(self, current: Round, lane: Lane, first: Arrival, update: Arrival, gradients: Tensors) -> None:
+        """The first reading of a tensor in a step stands, so two optimizers that share a model read it once."""
+        draft = self._recorder.draft(current.step.draft.due, self._ops)
+        weights = first.part(WEIGHTS) or update.part(WEIGHTS)
+        read_activations(draft, first.part(ACTIVATIONS))
+        read_weights(draft, weights)
+        for slot, array in update.part(STATE).items():
+            draft.add(slot, array)
+        current.step.absorb(draft)
+        self._samples = {
+            parameter: (sample(weight), sample(gradients[parameter]) if parameter in gradients else None)
+            for parameter, weight in weights.items()
+            if parameter in lane.parameters and (form := draft.form(parameter.weight)) and form.update
+        }
+
+    def _objective(self, lane: Lane, passes: list[Pass]) -> Slot:
+        """Its type is that of its loss function, if it has just one, so that rules know what chance would score."""
+        key = lane.name or lane
+        if key not in self._objectives:
+            stem = numbered("loss", (slot.info.name.removesuffix("_output_0") for slot in self._objectives.values()))
+            functions = passes[0].loss_functions
+            kind, order = functions[0] if len(functions) == 1 else stem, self._models.next_place()
+            info = TensorInfo(f"{stem}_output_0", Kind.LOSS, "", "", kind, order, "", lane.name, objective=True)
+            self._objectives[key] = self._models.slot(info)
+        return self._objectives[key]
+
+    def _rate(self, lane: Lane) -> Slot:
+        name = "scalar/learning_rate" + ("" if lane.name == "optimizer" else f"/{lane.name}")
+        return self._models.slot(TensorInfo(name, Kind.LEARNING_RATE, optimizer=lane.name))

@@ -1,0 +1,32 @@
+"""What the Keras adapter needs from each library that Keras can compute with."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+from tensortap.injector.host.observer import Backend
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.session import Session
+
+
+class KerasBackend(Backend, Protocol):
+    #: Whether a script's own loops are watched too, and backward passes are reported as they happen.
+    watches_own_loops: bool
+
+    def is_watchable(self) -> bool: ...
+
+    def step(self, model: Any, args: tuple[Any, ...]) -> AbstractContextManager[object]:
+        """Surrounds one `train_step`, `test_step` or `predict_step`."""
+
+    def refusal(self, model: Any) -> str:
+        """Why this model's steps cannot be watched, if they cannot."""
+
+
+def load_backend(name: str, session: Session, scope: Scope, undo: ExitStack) -> KerasBackend | None:
+    """None for a library that cannot train, such as NumPy."""
+    if name not in ("tensorflow", "torch", "jax"):
+        return None
+    backend: KerasBackend = importlib.import_module(f"tensortap.injector.keras.on_{name}").make(session, scope, undo)
+    return backend

@@ -1,0 +1,73 @@
+"""Calls of layers and of loss functions, which go into the logs that are open."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.log import Log
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.keras.backend import KerasBackend
+from tensortap.injector.keras.tree import describe
+
+Function = Callable[..., Any]
+_PART = "activations"
+
+
+class Calls:
+    def __init__(self, scope: Scope, backend: KerasBackend) -> None:
+        self._scope, self._backend = scope, backend
+
+    def layer(self, original: Function, stateless: bool = False) -> Function:
+        """A stateless call has the layer's variables before its inputs, and their new values after its outputs."""
+        scope, backend = self._scope, self._backend
+
+        @functools.wraps(original)
+        def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            thread = scope.thread
+            if not thread.logs:
+                result = original(self, *args, **kwargs)
+                thread.inferred = kwargs.get("training") is not True
+                return result
+            scope.guard(_PART, scope.cross, backend, self, False, (args[2 * stateless :], kwargs), describe)
+            thread.depth += 1
+            try:
+                result = original(self, *args, **kwargs)
+            finally:
+                thread.depth -= 1
+            scope.guard(_PART, scope.cross, backend, self, True, result[0] if stateless else result, describe)
+            return result
+
+        return __call__
+
+    def loss(self, original: Function) -> Function:
+        scope, heard = self._scope, self._heard
+
+        @functools.wraps(original)
+        def __call__(self: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, y_true, y_pred, *args, **kwargs)
+            if scope.thread.logs or scope.thread.inferred:
+                scope.guard(
+                    "loss functions", heard, self, {Kind.LOSS: result, Kind.PREDICTION: y_pred, Kind.LABEL: y_true}
+                )
+            return result
+
+        return __call__
+
+    def _heard(self, loss: Any, values: dict[Kind, Any]) -> None:
+        """Outside any step or tape, the loss of a model that has just run is a script's own evaluation."""
+        scope, backend = self._scope, self._backend
+        expects = "logits" if getattr(loss, "_fn_kwargs", {}).get("from_logits") else ""
+        term = scope.term(backend, _stem(loss), values, expects)
+        if term is not None and not scope.thread.logs and backend.watches_own_loops and backend.is_watchable():
+            scope.thread.inferred = False
+            scope.observer.forward(backend, Log(backend.context(), terms=[term]), ModeKeys.EVAL)
+
+
+def _stem(loss: Any) -> str:
+    """Keras wraps a loss that is given as a name or a function."""
+    name = type(loss).__name__
+    return str(getattr(loss.fn, "__name__", name)) if name == "LossFunctionWrapper" else name

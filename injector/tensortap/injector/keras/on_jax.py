@@ -1,0 +1,149 @@
+"""Keras on JAX. Reports leave the compiled step through callbacks, and activations leave autodiff as its aux."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+from tensortap.injector.host.log import Log
+from tensortap.injector.host.models import ByIdentity
+from tensortap.injector.host.reports import Packing, Relay, Report, Tensors
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.patches import patch
+from tensortap.injector.session import Session
+
+Function = Callable[..., Any]
+
+
+class _Backend:
+    watches_own_loops = False
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._keras = scope, sys.modules["keras"]
+        self._values: ByIdentity[Any] = ByIdentity()
+
+    def is_watchable(self) -> bool:
+        return True
+
+    def refusal(self, model: Any) -> str:
+        distributed = self._keras.distribution.distribution() is not None
+        return "JAX has no ordered callbacks in a step that runs on several devices." * distributed
+
+    @contextmanager
+    def step(self, model: Any, args: tuple[Any, ...]) -> Iterator[None]:
+        """The model's variables are empty meanwhile. Their values are the first two parts of the step's state."""
+        state = args[0] if args else ()
+        for variables, values in zip((model.trainable_variables, model.non_trainable_variables), state, strict=False):
+            for variable, value in zip(variables, values, strict=False):
+                self._values.put(variable, value)
+        try:
+            yield
+        finally:
+            self._values = ByIdentity()
+
+    def context(self) -> Any:
+        return jax.core.get_opaque_trace_state()
+
+    def replica(self) -> tuple[int, int]:
+        return 0, 1
+
+    def tensor(self, value: Any) -> Any:
+        return value if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.extended) else None
+
+    def read(self, variable: Any) -> Any:
+        if not isinstance(variable, self._keras.Variable):
+            return jnp.asarray(variable)
+        stateless = get_stateless_scope()
+        value = None if stateless is None else stateless.get_current_value(variable)
+        return self._values.get(variable) if value is None else value
+
+    def mean(self, tensor: Any) -> Any:
+        return jnp.mean(tensor, dtype=jnp.float32)
+
+    def rows(self, tensor: Any) -> Any:
+        return jnp.asarray(len(tensor)) if tensor.ndim else None
+
+    def energies(self, tensors: Sequence[Any]) -> Any:
+        return jnp.stack([jnp.sum(jnp.square(tensor.astype(jnp.float32))) for tensor in tensors])
+
+    def send(self, report: Report) -> None:
+        relay = Relay(report)
+        packing, numbers = Packing.of(report.numbers)
+
+        def open_relay(*arrays: Any) -> Any:
+            return np.array([0, *relay.open(packing.restore(_on_host(arrays)))], np.int32)
+
+        tickets = io_callback(
+            open_relay, jax.ShapeDtypeStruct((1 + len(report.parts),), np.int32), *numbers, ordered=True
+        )
+        for index, (name, part) in enumerate(report.parts.items(), 1):
+            _send_part(relay, tickets[index], name, part())
+
+    def value_and_grad(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def value_and_grad(fun: Function, argnums: Any = 0, has_aux: bool = False, *args: Any, **kwargs: Any) -> Any:
+            if len(logs := self._scope.thread.logs) != 1 or logs[0].context != self.context():
+                return original(fun, argnums, has_aux, *args, **kwargs)
+            return self._differentiate(fun, has_aux, lambda logged: original(logged, argnums, True, *args, **kwargs))
+
+        return value_and_grad
+
+    def _differentiate(self, fun: Function, has_aux: bool, transform: Callable[[Function], Function]) -> Function:
+        thread = self._scope.thread
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            outer, inner = thread.logs, Log(None)
+
+            def logged(*args: Any, **kwargs: Any) -> Any:
+                thread.logs, inner.context = [inner], self.context()
+                try:
+                    result = fun(*args, **kwargs)
+                finally:
+                    thread.logs = outer
+                seen = [one.tensors for one in inner.crossings], [list(t.tensors.values()) for t in inner.terms]
+                loss, aux = result if has_aux else (result, None)
+                return loss, (aux, *seen, (inner.scale, inner.unscaled))
+
+            (loss, (aux, crossings, terms, scaling)), gradients = transform(logged)(*args, **kwargs)
+            for log in outer:
+                log.crossings += [
+                    one._replace(tensors=new) for one, new in zip(inner.crossings, crossings, strict=True)
+                ]
+                log.terms += [
+                    one._replace(tensors=dict(zip(one.tensors, new, strict=True)))
+                    for one, new in zip(inner.terms, terms, strict=True)
+                ]
+                log.hidden, log.loss, log.may_skip = inner.hidden, loss, inner.may_skip
+                log.scale, log.unscaled = scaling
+            return ((loss, aux) if has_aux else loss), gradients
+
+        return run
+
+
+def make(session: Session, scope: Scope, undo: ExitStack) -> _Backend:
+    backend = _Backend(scope)
+    patch(undo, jax, "value_and_grad", backend.value_and_grad)
+    return backend
+
+
+def _send_part(relay: Relay, ticket: Any, name: str, part: Tensors) -> None:
+    packing, tensors = Packing.of(part)
+
+    def add(ticket: Any, *arrays: Any) -> None:
+        relay.add(int(np.asarray(ticket)), name, packing.restore(_on_host(arrays)))
+
+    jax.lax.cond(ticket > 0, lambda: io_callback(add, None, ticket, *tensors, ordered=True), lambda: None)
+
+
+def _on_host(arrays: Sequence[Any]) -> list[Any]:
+    """Copies, since the step's buffers are used again."""
+    return [np.array(array) for array in arrays]

@@ -1,0 +1,24 @@
+"""Keras on TensorFlow. The TensorFlow adapter reports backward passes, since `fit` uses a tape as scripts do."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.session import Session
+from tensortap.injector.tensorflow.backend import TensorFlowBackend
+
+
+class _Backend(TensorFlowBackend):
+    watches_own_loops = True
+
+    def step(self, model: Any, args: tuple[Any, ...]) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def refusal(self, model: Any) -> str:
+        return ""
+
+
+def make(session: Session, scope: Scope, undo: ExitStack) -> _Backend:
+    return _Backend(scope)

@@ -1,0 +1,111 @@
+"""Keras on PyTorch. `fit`, `evaluate` and `predict` are watched here; a script's own loop is the PyTorch adapter's."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensortap.injector.host.reports import Report, converted
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.patches import patch
+from tensortap.injector.session import Session
+
+Function = Callable[..., Any]
+
+
+class _Backend:
+    watches_own_loops = False
+
+    def __init__(self, session: Session, scope: Scope) -> None:
+        self._session, self._scope = session, scope
+
+    def is_watchable(self) -> bool:
+        return True
+
+    def refusal(self, model: Any) -> str:
+        compiled = getattr(model, "jit_compile", False) and not model.run_eagerly
+        return "torch.compile compiles the whole step, and watching Keras inside it would break its graph." * compiled
+
+    def step(self, model: Any, args: tuple[Any, ...]) -> AbstractContextManager[object]:
+        return self._alone()
+
+    def context(self) -> None:
+        return None
+
+    def replica(self) -> tuple[int, int]:
+        return 0, 1
+
+    def tensor(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.is_meta:
+            return None
+        return value.detach().to_dense()
+
+    def read(self, variable: Any) -> Any:
+        return torch.as_tensor(getattr(variable, "value", variable)).detach()
+
+    def mean(self, tensor: Any) -> Any:
+        return tensor.float().mean()
+
+    def rows(self, tensor: Any) -> Any:
+        return torch.tensor(len(tensor)) if tensor.ndim else None
+
+    def energies(self, tensors: Sequence[Any]) -> Any:
+        return torch.stack([torch.linalg.vector_norm(tensor.float()) for tensor in tensors])
+
+    def send(self, report: Report) -> None:
+        report.deliver(lambda tensors: converted(tensors, _to_array))
+
+    def backward(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def backward(loss: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            for log in self._scope.thread.logs if loss.numel() == 1 else ():
+                log.loss = loss.detach().reshape(())
+            return original(loss, *args, **kwargs)
+
+        return backward
+
+    def building(self, is_symbolic: Callable[[Any], bool], original: Function) -> Function:
+        """Keras builds a model by calling its layers on stand-ins, which the PyTorch adapter would take for a step."""
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._session.keras_is_running or not is_symbolic((args[1:], kwargs)):
+                return original(*args, **kwargs)
+            with self._alone():
+                return original(*args, **kwargs)
+
+        return call
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        self._session.keras_is_running = True
+        try:
+            yield
+        finally:
+            self._session.keras_is_running = False
+
+
+def make(session: Session, scope: Scope, undo: ExitStack) -> _Backend:
+    backend, keras = _Backend(session, scope), sys.modules["keras"]
+
+    def has_stand_ins(arguments: Any) -> bool:
+        return any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(arguments))
+
+    patch(undo, torch.Tensor, "backward", backend.backward)
+    patch(undo, keras.layers.Layer, "__call__", functools.partial(backend.building, has_stand_ins))
+    patch(undo, sys.modules["keras.src.backend"], "compute_output_spec", functools.partial(backend.building, bool))
+    return backend
+
+
+def _to_array(tensor: torch.Tensor) -> Any:
+    """A copy, since PyTorch updates in place."""
+    copy = tensor.to("cpu", copy=True)
+    if copy.dtype is torch.bfloat16:
+        return copy.view(torch.int16).numpy().view(np.dtype("bfloat16"))  # Keras has registered the type with NumPy
+    return copy.numpy()

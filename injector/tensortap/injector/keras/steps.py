@@ -1,0 +1,120 @@
+"""The steps of `fit`, `evaluate` and `predict`, and their metrics."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.log import Log
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.keras.backend import KerasBackend
+from tensortap.injector.keras.tree import describe
+
+Function = Callable[..., Any]
+MODES = {"train": ModeKeys.TRAIN, "test": ModeKeys.EVAL, "predict": ModeKeys.PREDICT}
+_PART, _MARK = "Keras's steps", "_tensortap"
+
+
+class Steps:
+    def __init__(self, scope: Scope, backend: KerasBackend) -> None:
+        self._scope, self._backend = scope, backend
+
+    def make_function(self, mode: str, original: Function) -> Function:
+        @functools.wraps(original)
+        def make(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._scope.guard(_PART, self._watch, model, mode)
+            return original(model, *args, **kwargs)
+
+        return make
+
+    def batch_end(self, mode: str, original: Function) -> Function:
+        @functools.wraps(original)
+        def on_batch_end(callbacks: Any, /, batch: Any, logs: Any = None) -> Any:
+            if logs and not self._backend.refusal(callbacks.model):
+                self._scope.guard("metrics", lambda: self._scope.observer.metrics(MODES[mode], _numbers(logs)))
+            return original(callbacks, batch, logs)
+
+        return on_batch_end
+
+    def end(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def on_end(*args: Any, **kwargs: Any) -> Any:
+            self._scope.guard(_PART, lambda: (receivers := self._scope.observer.receivers).run(receivers.commit))
+            return original(*args, **kwargs)
+
+        return on_end
+
+    def _watch(self, model: Any, mode: str) -> None:
+        """The wrappers go on the instance, since a subclass may have steps of its own. Keras saves no functions."""
+        if reason := self._backend.refusal(model):
+            self._scope.observer.recorder.gap("Keras's names, metrics and activations", reason)
+            return
+        step: Function = functools.partial(self._step, model, mode)
+        for name, wrap in {f"{mode}_step": step, "compute_loss": self._compute_loss}.items():
+            if not hasattr(method := getattr(model, name), _MARK):
+                wrapper = vars(model)[name] = wrap(method)
+                setattr(wrapper, _MARK, True)
+
+    def _step(self, model: Any, mode: str, original: Function) -> Function:
+        """AutoGraph converts this wrapper, and so the step that it calls, exactly if it would convert the step."""
+        logged = _unconverted(lambda args: self._logged(model, mode, args))
+
+        @functools.wraps(original, updated=())
+        def step(*args: Any, **kwargs: Any) -> Any:
+            with logged(args):
+                return original(*args, **kwargs)
+
+        return step
+
+    @contextmanager
+    def _logged(self, model: Any, mode: str, args: tuple[Any, ...]) -> Iterator[None]:
+        scope, backend = self._scope, self._backend
+        thread = scope.thread
+        if thread.logs or not backend.is_watchable():
+            yield
+            return
+        scope.guard(_PART, lambda: scope.observer.models.add(model, describe))
+        log = Log(backend.context())
+        thread.logs = [log]
+        try:
+            with backend.step(model, args):
+                yield
+                if mode != "train":
+                    scope.guard(_PART, scope.observer.forward, backend, log, MODES[mode])
+        finally:
+            thread.logs = []
+
+    def _compute_loss(self, original: Function) -> Function:
+        note = _unconverted(lambda loss: self._scope.guard(_PART, self._note_loss, loss))
+
+        @functools.wraps(original, updated=())
+        def compute_loss(*args: Any, **kwargs: Any) -> Any:
+            loss = original(*args, **kwargs)
+            note(loss)
+            return loss
+
+        return compute_loss
+
+    def _note_loss(self, loss: Any) -> None:
+        if (tensor := self._backend.tensor(loss)) is not None:
+            for log in self._scope.logs_here(self._backend):
+                log.loss = self._backend.mean(tensor)
+
+
+def _unconverted(function: Function) -> Function:
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics that are one number each."""
+    numbers = {}
+    for name, value in logs.items():
+        if isinstance(value, Mapping):
+            numbers.update(_numbers(value))
+        elif isinstance(value, int | float) or getattr(value, "shape", None) == ():
+            numbers[str(name)] = float(value.detach() if hasattr(value, "detach") else value)
+    return numbers

@@ -1,0 +1,79 @@
+"""The activations inside a hybridized block, from a second graph that is run only when they are asked for.
+
+The block's own graph is never switched off or changed, since its gradients could then be summed in another order.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import mxnet as mx
+
+from tensortap.injector.host.log import Crossing
+
+_RANDOM = re.compile(r"random|sample|shuffle|_npi_(normal|uniform|choice|multinomial|bernoulli)|^Custom$")
+
+
+class Graph:
+    """`crossings` hold the symbols that went in and out of the block's layers while its graph was built."""
+
+    def __init__(self, crossings: Sequence[Crossing], data: Sequence[Any]) -> None:
+        self._crossings, self._data = crossings, [symbol.name for symbol in data]
+        symbols = {id(symbol): symbol for one in crossings for symbol in one.tensors if len(symbol.list_outputs()) == 1}
+        self._places = {key: place for place, key in enumerate(symbols)}
+        self._spec = json.loads(mx.sym.Group([s.as_nd_ndarray() for s in symbols.values()]).tojson()) if symbols else {}
+        self.is_repeatable = all(map(_make_repeatable, self._spec.get("nodes", ())))
+
+    def crossings(self, block: Any, inputs: list[Any]) -> list[Crossing]:
+        """Those of one call, with tensors that are computed when the first of them is read."""
+        run = _Run(self, block, dict(zip(self._data, inputs, strict=False)))
+        results = {key: _Result(run, place) for key, place in self._places.items()}
+        return [
+            Crossing(one.layer, one.is_output, [results[id(s)] for s in one.tensors if id(s) in results], None, True)
+            for one in self._crossings
+        ]
+
+    @cached_property
+    def compiled(self) -> tuple[Any, Any]:
+        symbol = mx.sym.load_json(json.dumps(self._spec))
+        return symbol, mx.nd.CachedOp(symbol)
+
+
+class _Run:
+    def __init__(self, graph: Graph, block: Any, inputs: dict[str, Any]) -> None:
+        self._graph, self._block, self._inputs, self._training = graph, block, inputs, mx.autograd.is_training()
+
+    @cached_property
+    def outputs(self) -> list[Any]:
+        """Batch normalization gets copies of its running averages to update."""
+        symbol, run = self._graph.compiled
+        names, given = symbol.list_inputs(), self._inputs
+        context, parameters = next(iter(given.values())).context, self._block.collect_params()
+        with mx.autograd.pause(self._training):
+            arrays = {name: given[name] if name in given else parameters[name].data(context) for name in names}
+            arrays.update({name: arrays[name].copy() for name in symbol.list_auxiliary_states()})
+            outputs = run(*(arrays[name].as_nd_ndarray() for name in names))
+        return outputs if isinstance(outputs, list) else [outputs]
+
+
+class _Result:
+    def __init__(self, run: _Run, place: int) -> None:
+        self._run, self._place = run, place
+
+    def asnumpy(self) -> Any:
+        return self._run.outputs[self._place].asnumpy()
+
+
+def _make_repeatable(node: dict[str, Any]) -> bool:
+    """Turns dropout off. False for any other operation that draws random numbers, since those cannot be put back."""
+    attributes = node.get("attrs", {})
+    if node["op"] == "Dropout":
+        node["op"], node["attrs"] = "_copy", {}
+    inner = [inner for subgraph in node.get("subgraphs", ()) for inner in subgraph["nodes"]]
+    drops = node["op"] == "RNN" and float(attributes.get("p", 0))
+    draws = drops or _RANDOM.search(node["op"]) or attributes.get("act_type") == "rrelu"
+    return not draws and all(map(_make_repeatable, inner))

@@ -1,0 +1,105 @@
+"""Backward passes and a Trainer's updates. Gradients are as backward left them: sums over the batch."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from tensortap.injector.host.models import Model
+from tensortap.injector.host.observer import Update
+from tensortap.injector.host.scope import Scope, tensors_in
+from tensortap.injector.mxnet.backend import MXNetBackend
+from tensortap.injector.mxnet.blocks import Blocks
+from tensortap.injector.mxnet.tree import describe
+
+Function = Callable[..., Any]
+_SETTINGS = {"epsilon": "eps", "momentum": "momentum", "wd": "weight_decay"}
+
+
+class Training:
+    def __init__(self, scope: Scope, backend: MXNetBackend, blocks: Blocks) -> None:
+        self._scope, self._backend, self._blocks = scope, backend, blocks
+        self._models: list[Model] = []
+
+    def backward(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def backward(heads: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(heads, *args, **kwargs)
+            with mx.autograd.pause():
+                self._scope.guard("backward passes", self._report, heads)
+            return result
+
+        return backward
+
+    def update(self, is_reduced: bool, original: Function) -> Function:
+        """`is_reduced` says whether the gradients of all devices have been added up already."""
+        scope = self._scope
+
+        @functools.wraps(original)
+        def step(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with mx.autograd.pause():
+                update = scope.guard("updates", self._before, trainer, is_reduced)
+            result = original(trainer, *args, **kwargs)
+            if update is not None:
+                scope.guard("updates", scope.observer.after_update, self._backend, update)
+            return result
+
+        return step
+
+    def _report(self, heads: Any) -> None:
+        """With a share of the batch on each device, all forward passes may come before the first backward one."""
+        observer, log = self._scope.observer, self._blocks.take_recorded()
+        called = [crossing.layer for crossing in log.crossings if crossing.describe]
+        for block in called:
+            observer.models.add(block, describe)
+        layers = filter(None, map(observer.models.layer, called))
+        self._models = list(dict.fromkeys(layer.model for layer in layers)) or self._models
+        variables = [parameter.variable() for model in self._models for parameter in model.parameters]
+        reached = [v for v in variables if v is not None and v._grad and any(data._fresh_grad for data in v._data)]
+        if reached:
+            means = [self._backend.mean(head) for head in tensors_in(self._backend, heads)]
+            loss = np.asarray(sum(means) / len(reached[0]._data))
+            observer.backward(self._backend, log, loss, [(_gradient(v, False), v) for v in reached])
+
+    def _before(self, trainer: Any, is_reduced: bool) -> Update:
+        optimizer = trainer._optimizer
+        update = Update(
+            trainer,
+            type(optimizer).__name__,
+            [(_gradient(v, is_reduced), v) for v in trainer._params if v._grad],
+            rate=np.asarray(_rate(optimizer)),
+            settings=lambda: {name: vars(optimizer)[key] for key, name in _SETTINGS.items() if key in vars(optimizer)},
+            state=lambda: _state(trainer),
+        )
+        self._scope.observer.before_update(self._backend, update)
+        return update
+
+
+def _gradient(parameter: Any, is_reduced: bool) -> Any:
+    first, *others = parameter._grad
+    return first if is_reduced else sum((other.as_in_context(first.context) for other in others), first)
+
+
+def _rate(optimizer: Any) -> float:
+    """A scheduler has state, and logs each change, so a copy of it is asked quietly."""
+    if optimizer.lr_scheduler is None:
+        return float(optimizer.lr)
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        return float(copy.copy(optimizer.lr_scheduler)(optimizer.num_update + 1))
+    finally:
+        logging.disable(disabled)
+
+
+def _state(trainer: Any) -> Iterator[tuple[Any, str, Any]]:
+    for index, state in trainer._updaters[0].states.items():
+        for number, array in enumerate(state if isinstance(state, list | tuple) else [state]):
+            if isinstance(array, mx.nd.NDArray):
+                yield trainer._params[index], f"state{number}", array

@@ -1,0 +1,89 @@
+"""TensorFlow's tensors, and the three ways in which a report leaves a step: at once, from a graph, or from XLA."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.saved_model import save_context
+
+from tensortap.injector.host.arrays import Rows
+from tensortap.injector.host.reports import Report, converted
+from tensortap.injector.host.scope import Scope
+from tensortap.injector.tensorflow import graphs, xla
+
+
+class TensorFlowBackend:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def is_watchable(self) -> bool:
+        """A SavedModel must not hold our callbacks. Graphs for sessions are watched when they are run."""
+        return bool(tf.compat.v1.executing_eagerly_outside_functions()) and not save_context.in_save_context()
+
+    def context(self) -> Any:
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def replica(self) -> tuple[int, int]:
+        context = tf.distribute.get_replica_context()
+        if context is None or context.num_replicas_in_sync == 1:
+            return 0, 1
+        local = len(context.strategy.extended.worker_devices)
+        return int(tf.get_static_value(context.replica_id_in_sync_group) or 0) % local, local
+
+    def tensor(self, value: Any) -> Any:
+        if isinstance(value, tf.IndexedSlices):
+            return Rows(value.indices, value.values)
+        if not isinstance(value, tf.Tensor):
+            return None
+        dtype = value.dtype
+        return value if dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex else None
+
+    def read(self, variable: Any) -> Any:
+        with record.stop_recording():
+            return tf.convert_to_tensor(variable)
+
+    def mean(self, tensor: Any) -> Any:
+        with record.stop_recording():
+            return tf.reduce_mean(tf.cast(tensor, tf.float32)) if tensor.shape.rank != 0 else tensor
+
+    def rows(self, tensor: Any) -> Any:
+        return tf.shape(tensor)[0] if tensor.shape.rank else None
+
+    def energies(self, tensors: Sequence[Any]) -> Any:
+        with record.stop_recording():
+            return tf.stack([tf.nn.l2_loss(x if x.dtype == tf.float32 else tf.cast(x, tf.float32)) for x in tensors])
+
+    def send(self, report: Report) -> None:
+        gap = self._scope.observer.recorder.gap
+        with record.stop_recording():
+            if tf.executing_eagerly():
+                report.deliver(lambda tensors: converted(tensors, graphs.to_array))
+            elif _is_being_vectorized():
+                gap("Steps inside tf.vectorized_map", "A callback there would stop it from being vectorized.")
+            elif not xla.is_compiling():
+                graphs.send(report)
+            elif not xla.lift(report):
+                gap("Steps inside a loop or a branch that XLA compiles", "Their tensors cannot leave it.")
+
+
+def _is_being_vectorized() -> bool:
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code.co_name != "_pfor_impl":
+        frame = frame.f_back
+    return frame is not None
+
+
+def rank_and_size() -> tuple[int, int]:
+    """From TF_CONFIG, as the strategies for several workers read it."""
+    try:
+        config = json.loads(os.environ["TF_CONFIG"])
+        tasks = [(job, n) for job in ("chief", "master", "worker") for n in range(len(config["cluster"].get(job, ())))]
+        return tasks.index((config["task"]["type"], int(config["task"]["index"]))), len(tasks)
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return 0, 1

@@ -1,0 +1,56 @@
+"""Sending a report from a graph: one callback at each run, and one more, in a branch, for each part that it asks for.
+
+The step stays one graph. A second one for the steps that are saved would have random generators of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tensortap.injector.host.reports import ACTIVATIONS, Packing, Relay, Report, Tensors
+from tensortap.injector.tensorflow.recompute import Recomputer
+
+#: The attribute of a graph that holds the end of its latest report.
+_LATEST = "_tensortap_latest"
+
+
+def to_array(value: Any) -> Any:
+    """With no copy, for a tensor on the CPU. TensorFlow does not write to memory that is still referred to."""
+    return np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
+
+
+def send(report: Report) -> None:
+    """`tf.function` keeps each read of a variable in its place between the writes, but reports need chaining."""
+    relay, graph = Relay(report), tf.compat.v1.get_default_graph()
+    packing, numbers = Packing.of(report.numbers)
+
+    def open_relay(*arrays: Any) -> Any:
+        return np.array(relay.open(packing.restore(arrays)), np.int32)
+
+    with tf.name_scope("tensortap"):
+        with tf.control_dependencies(getattr(graph, _LATEST, [])):
+            latest = tickets = tf.ensure_shape(tf.numpy_function(open_relay, numbers, tf.int32), [len(report.parts)])
+        for index, (name, part) in enumerate(report.parts.items()):
+            with tf.control_dependencies([latest]):
+                latest = _send_part(relay, tf.gather(tickets, index), name, part)
+    setattr(graph, _LATEST, [latest])
+
+
+def _send_part(relay: Relay, ticket: Any, name: str, part: Callable[[], Tensors]) -> Any:
+    recomputer = Recomputer(tf.compat.v1.get_default_graph())
+
+    def branch() -> Any:
+        packing, tensors = Packing.of(part())
+
+        def add(ticket: Any, *arrays: Any) -> Any:
+            relay.add(int(ticket), name, packing.restore([np.asarray(array) for array in arrays]))
+            return ticket
+
+        inputs = map(recomputer.copy, tensors) if name == ACTIVATIONS else tensors
+        return tf.ensure_shape(tf.numpy_function(add, [ticket, *inputs], tf.int32), [])
+
+    return tf.cond(ticket > 0, branch, lambda: ticket)

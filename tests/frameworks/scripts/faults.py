@@ -1,0 +1,105 @@
+"""Runs with one fault each, and healthy ones, with no config. The same runs are built with Keras and with Gluon."""
+
+import importlib.util
+
+import numpy as np
+from cases import HEALTH, case, main
+
+BATCH, STEPS, BAD_STEP = 32, 200, 37
+random = np.random.default_rng(0)
+X = random.normal(size=(BATCH * STEPS, 16)).astype("float32")
+Y = (X @ random.normal(size=(16, 4))).argmax(1)
+
+
+def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled):
+    import keras
+
+    class Odd(keras.layers.Layer):
+        def call(self, hidden, x):
+            return odd(keras.ops, hidden, x[:, :1])
+
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(0)
+    hidden = given = keras.Input([16])
+    for number, width in enumerate(widths):
+        starts = keras.initializers.VarianceScaling(scale**2), keras.initializers.Constant(bias * (number == 1))
+        hidden = keras.layers.Dense(width, activation, True, *starts, name=f"fc{number}")(hidden)
+    hidden = Odd(name="odd")(hidden, given) if odd else hidden
+    model = keras.Model(given, keras.layers.Dense(4, "softmax" if softmax else None, name="head")(hidden))
+    optimizer = (keras.optimizers.Adam if adam else keras.optimizers.SGD)(rate)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=compiled)
+    model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0)
+
+
+def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled):
+    import mxnet as mx
+    from mxnet.gluon import nn
+
+    class Odd(nn.HybridBlock):
+        def hybrid_forward(self, F, hidden, x):
+            return odd(F, hidden, F.broadcast_like(F.slice_axis(x, 1, 0, 1), hidden))
+
+    class Net(nn.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            for number, width in enumerate(widths):
+                start = mx.init.Constant(bias * (number == 1))
+                setattr(self, f"fc{number}", nn.Dense(width, activation, bias_initializer=start))
+            self.odd, self.head = Odd() if odd else None, nn.Dense(4)
+
+        def hybrid_forward(self, F, x):
+            hidden = x
+            for number in range(len(widths)):
+                hidden = getattr(self, f"fc{number}")(hidden)
+            logits = self.head(self.odd(hidden, x) if odd else hidden)
+            return F.softmax(logits) if softmax else logits
+
+    mx.random.seed(0)
+    model, criterion = Net(), mx.gluon.loss.SoftmaxCrossEntropyLoss()
+    model.initialize(mx.init.Xavier("gaussian", "in", scale**2))
+    model.hybridize(compiled)
+    trainer = mx.gluon.Trainer(model.collect_params(), "adam" if adam else "sgd", {"learning_rate": rate})
+    for inputs, labels in zip(np.split(x, STEPS), np.split(y, STEPS), strict=True):
+        with mx.autograd.record():
+            loss = criterion(model(mx.nd.array(inputs)), mx.nd.array(labels))
+        loss.backward()
+        trainer.step(BATCH)
+
+
+def run(name, x=X, y=Y, **changes):
+    usual = {"widths": [32, 32], "activation": "relu", "scale": 1.0, "bias": 0.0, "rate": 0.01, "adam": True}
+    options = usual | {"softmax": False, "odd": None, "compiled": False} | changes
+    case(name, with_gluon if importlib.util.find_spec("mxnet") else with_keras, HEALTH, x=x, y=y, **options)
+
+
+def planted(value):
+    x = X.copy()
+    x[BAD_STEP * BATCH + 3, 0] = value
+    return x
+
+
+def logarithm(ops, hidden, x):
+    return hidden + ops.log(x + 7) - 2
+
+
+def root(ops, hidden, x):
+    """Where x is -7, its value is 0 and its gradient is infinite."""
+    return ops.sqrt((hidden + 1) * (x + 7)) - 3
+
+
+run("healthy")
+run("healthy_sgd", adam=False, rate=0.1, activation="tanh", compiled=True)
+run("healthy_deep", widths=[32] * 6, scale=1.4, rate=0.003)
+run("dead_units", bias=-20.0)
+run("vanishing", widths=[16] * 14, activation="sigmoid", scale=0.5, adam=False, rate=0.1)
+run("exploding", widths=[32] * 10, scale=4.0, adam=False, rate=1e-7)
+run("no_learning", rate=0.0)
+run("unscaled", x=X * 1000 + 5000)
+run("softmax", softmax=True)
+run("nan_input", x=planted(np.nan))
+run("nan_forward", x=planted(-8), odd=logarithm)
+run("nan_forward_compiled", x=planted(-8), odd=logarithm, compiled=True)
+run("nan_backward", x=planted(-7), odd=root)
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Graphs that run in sessions, and on TensorFlow 2.15 an Estimator."""
+
+import tempfile
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from cases import WATCHED, case, digest, expect, main
+
+BATCH, STEPS, RATE = 16, 6, 0.125
+random = np.random.default_rng(0)
+X = random.normal(size=(STEPS, BATCH, 12)).astype("float32")
+Y = random.normal(size=(STEPS, BATCH, 1)).astype("float32")
+NAMES = "first", "table"
+
+
+def network(x, y):
+    first, table = tf.get_variable(NAMES[0], [12, 8]), tf.get_variable(NAMES[1], [5, 8])
+    hidden = tf.nn.dropout(tf.tanh(x @ first), rate=0.25) * tf.gather(table, tf.cast(x[:, 0] > 0, tf.int32))
+    return tf.reduce_mean(tf.square(tf.reduce_sum(hidden, 1, keepdims=True) - y)), [first, table]
+
+
+class Differences(tf.train.SessionRunHook):
+    """With plain SGD, the gradient is the change in the weights, divided by the rate."""
+
+    def __init__(self, loss, variables, step):
+        self.loss, self.variables, self.step = loss, variables, step
+
+    def before_run(self, context):
+        self.before, self.number = context.session.run([self.variables, self.step])
+        return tf.train.SessionRunArgs(self.loss)
+
+    def after_run(self, context, values):
+        expect("loss_output_0", self.number, values.results)
+        expect("scalar/learning_rate", self.number, RATE)
+        for name, before, after in zip(NAMES, self.before, context.session.run(self.variables), strict=True):
+            expect(name, self.number, before)
+            expect(f"gradient/{name}", self.number, (before - after) / RATE)
+
+
+def train_op_and_hooks(x, y):
+    (loss, variables), step = network(x, y), tf.train.get_or_create_global_step()
+    train_op = tf.train.GradientDescentOptimizer(RATE).minimize(loss, step)
+    return loss, variables, train_op, [] if WATCHED else [Differences(loss, variables, step)]
+
+
+def monitored():
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        x, y = tf.placeholder(tf.float32, [None, 12]), tf.placeholder(tf.float32, [None, 1])
+        _, variables, train_op, hooks = train_op_and_hooks(x, y)
+        noise = tf.random.normal([4])  # its seed depends on how many operations came before
+        with tf.train.MonitoredTrainingSession(hooks=hooks) as session:
+            for step in range(STEPS):
+                print(session.run({"train": tf.nest.flatten(train_op)}, {x: X[step], y: Y[step]}))
+            print(digest(session._tf_sess().run([*variables, noise])))
+
+
+def estimator():
+    import tensorflow
+
+    api = tensorflow.estimator
+
+    def model(features, labels, mode):
+        loss, _, train_op, hooks = train_op_and_hooks(features, labels)
+        return api.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
+
+    with tempfile.TemporaryDirectory() as folder:
+        trained = api.Estimator(model, folder, api.RunConfig(tf_random_seed=0))
+        for _ in range(2):
+            trained.train(lambda: tf.data.Dataset.from_tensor_slices((X, Y)), steps=STEPS // 2)
+        print(digest(map(trained.get_variable_value, NAMES)))
+
+
+def canned():
+    import tensorflow
+
+    api, column = tensorflow.estimator, tf.feature_column.numeric_column("x", [12])
+    with tempfile.TemporaryDirectory() as folder:
+        trained = api.DNNRegressor([8], [column], folder, dropout=0.2, config=api.RunConfig(tf_random_seed=0))
+        trained.train(lambda: tf.data.Dataset.from_tensor_slices(({"x": X}, Y)))
+        print(digest(map(trained.get_variable_value, trained.get_variable_names())))
+
+
+case("monitored", monitored)
+case("estimator", estimator)
+case("canned", canned)
+
+if __name__ == "__main__":
+    main()

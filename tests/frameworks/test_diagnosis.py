@@ -1,0 +1,56 @@
+"""`diagnose` on Keras and Gluon runs that have one fault each, or none."""
+
+import numpy as np
+import pytest
+
+from tensortap.trials import diagnose
+from tests.frameworks.running import Suite
+
+HEALTHY = ("healthy", "healthy_sgd", "healthy_deep")
+#: The first finding's rule, and its place where the run has one.
+FAULTS = {
+    "dead_units": ("dead_units", "fc1"),
+    "vanishing": ("vanishing_gradients", ""),
+    "exploding": ("exploding_gradients", ""),
+    "no_learning": ("learning_rate_too_low", ""),
+    "unscaled": ("unscaled_inputs", ""),
+    "softmax": ("softmax_before_loss", ""),
+}
+NANS = {
+    "nan_input": ("input", "", True),
+    "nan_forward": ("forward", "odd", True),
+    "nan_forward_compiled": ("forward", "odd", True),
+    "nan_backward": ("backward", "fc1", False),
+}
+SUITES = [
+    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS), plain=False)
+    for extra in ("tensorflow", "mxnet")
+]
+pytestmark = pytest.mark.parametrize("suite", SUITES, ids=["keras", "gluon"])
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_gets_no_warning(shared, suite, name):
+    diagnosis = diagnose(suite.case(shared, name).trial)
+    assert diagnosis.ok, diagnosis.findings
+    assert {rule for rule, _ in FAULTS.values()} <= set(diagnosis.checked)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_first_finding_is_the_fault(shared, suite, name):
+    findings, (rule, place) = diagnose(suite.case(shared, name).trial).findings, FAULTS[name]
+    assert findings[0].rule == rule, findings
+    assert findings[0].is_problem
+    assert place in findings[0].where
+
+
+@pytest.mark.parametrize("name", NANS)
+def test_the_first_nan_has_its_step_its_layer_and_its_batch(shared, suite, name):
+    trial = suite.case(shared, name).trial
+    incident, first = trial.incident(), diagnose(trial).findings[0]
+    assert (incident.step, incident.stage, incident.layer, incident.exact) == (37, *NANS[name])
+    assert (first.rule, first.step) == ("non_finite", 37)
+    assert not incident.args()[0][3, 0] > -7
+    assert incident.labels()["target"].shape == (32,)
+    assert len(incident.weights()) == 6
+    assert all(np.isfinite(weight).all() for weight in incident.weights().values())

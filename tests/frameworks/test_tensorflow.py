@@ -1,0 +1,51 @@
+"""Gradient tapes, sessions and Estimator, against what the scripts themselves computed."""
+
+import pytest
+
+from smdebug import modes
+from tests.frameworks.running import Suite
+
+LOOPS = tuple(f"{loop}_{how}" for loop in ("loop", "two_tapes", "by_hand") for how in ("eager", "graph", "xla"))
+TAPES = Suite("tapes", "tensorflow", "tapes.py", (*LOOPS, "accumulation", "saved", "xla_loop"))
+SESSIONS = Suite("sessions", "tensorflow", "sessions.py", ("monitored",))
+ESTIMATOR = Suite("estimator", "tensorflow-estimator", "sessions.py", ("monitored", "estimator", "canned"))
+
+
+@pytest.mark.parametrize("name", [*LOOPS, "accumulation"])
+def test_a_tape_loop_is_unchanged_and_the_trial_holds_its_values(shared, name):
+    case = TAPES.case(shared, name)
+    case.assert_unchanged()
+    case.assert_values()
+    assert case.gaps == []
+
+
+def test_a_saved_training_function_holds_no_callback(shared):
+    case = TAPES.case(shared, "saved")
+    case.assert_unchanged()
+    assert "callbacks 0\n" in case.output("watched.out")
+    assert case.trial.step_count(modes.TRAIN) == 1
+
+
+def test_steps_that_cannot_leave_xla_are_a_gap(shared):
+    case = TAPES.case(shared, "xla_loop")
+    assert case.output("watched.out") == case.output("plain.out")
+    assert case.gaps == ["Steps inside a loop or a branch that XLA compiles", "Nothing captured"]
+
+
+@pytest.mark.parametrize(
+    ("suite", "name"),
+    [(SESSIONS, "monitored"), (ESTIMATOR, "monitored"), (ESTIMATOR, "estimator")],
+    ids=["monitored", "monitored-2.15", "estimator"],
+)
+def test_a_session_is_unchanged_and_the_trial_holds_its_values(shared, suite, name):
+    case = suite.case(shared, name)
+    case.assert_unchanged()
+    case.assert_values()
+    assert case.gaps == ["Activations and evaluation"]
+
+
+def test_a_canned_estimator_is_recorded(shared):
+    case = ESTIMATOR.case(shared, "canned")
+    case.assert_unchanged()
+    assert case.trial.tensor("gradient/dnn/hiddenlayer_0/kernel").steps(modes.TRAIN) == list(range(6))
+    assert [event["kind"] for event in case.trial.events("optimizer")] == ["AdagradV2"]
