@@ -150,6 +150,24 @@ def _group_fields(group: str, x: Floats, unit_axis: int) -> Sequence[Any]:
     return low, high, *np.bincount(bins, minlength=HISTOGRAM_BINS)
 
 
+def moments_of_runs(table: Floats, sizes: Sequence[int]) -> Floats:
+    """Each line of the table holds tensors of these sizes, end to end. Gives their moments by tensor and line."""
+    starts = np.cumsum([0, *sizes[:-1]])
+
+    def each(how: np.ufunc, values: NDArray[Any]) -> Floats:
+        return how.reduceat(values, starts, axis=1, dtype=np.float64)
+
+    with np.errstate(all="ignore"):
+        totals = each(np.add, table)
+        spread = each(np.add, np.square(table - np.repeat(totals / sizes, sizes, axis=1)))
+        finite = np.isfinite(totals).all()
+        counts = [np.zeros_like(totals) if finite else each(np.add, test(table)) for test in (np.isnan, np.isinf)]
+        squares = spread + totals * totals / sizes if finite else each(np.add, np.square(table))
+        return np.array([each(np.minimum, table), each(np.maximum, table), totals, squares, spread, *counts]).transpose(
+            2, 1, 0
+        )
+
+
 def merge_shards(shards: Sequence[Fields]) -> dict[str, Floats]:
     """The fields of a whole tensor from those of its shards, step by step. Only the histogram is approximate."""
     parts = {name: np.stack([shard[name] for shard in shards]) for name in shards[0]}

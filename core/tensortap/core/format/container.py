@@ -16,15 +16,17 @@ import numpy as np
 _WORD = (1 << 64) - 1
 
 
-def header(entries: Iterable[tuple[str, str, Sequence[int], int]], metadata: Mapping[str, str]) -> bytes:
-    """All that precedes the data of these (name, dtype code, shape, byte count) entries, padded to 8 bytes."""
+def header(
+    entries: Iterable[tuple[str, str, Sequence[int], int]], metadata: Mapping[str, str], alignment: int = 8
+) -> bytes:
+    """All that precedes the data of these (name, dtype code, shape, byte count) entries, padded with spaces."""
     table: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for name, code, shape, size in entries:
         table[name] = {"dtype": code, "shape": shape, "data_offsets": (offset, offset + size)}
         offset += size
     text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % alignment)
     return struct.pack("<Q", len(text)) + text
 
 

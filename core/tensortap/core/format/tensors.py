@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensortap.core.errors import FormatError
 from tensortap.core.format import VERSION, container
 from tensortap.core.stores import FolderStore, Store
-from tensortap.core.stores.direct import Staging
+from tensortap.core.stores.direct import BLOCK, LEAST_BYTES, Staging
 from tensortap.core.stores.folder import write_all
 
 #: `rows` and `sparse_dims` are 0 for a dense tensor.
@@ -64,7 +64,8 @@ def write_tensors(
     store: FolderStore, key: str, file: int, tensors: Mapping[str, HostTensor], staging: Staging | None = None
 ) -> list[tuple[int, ...]]:
     """Writes one file, and returns the location fields of each tensor in the order given."""
-    names = sorted(tensors, key=lambda name: -tensors[name].data.itemsize)  # widest first keeps each one aligned
+    # Whole blocks first, and then the widest types, keep each tensor aligned.
+    names = sorted(tensors, key=lambda name: (tensors[name].nbytes % BLOCK > 0, -tensors[name].data.itemsize))
     arrays = {name: _arrays(name, tensors[name]) for name in names}
     head = _header(tuple((*entry, a.shape, a.nbytes) for name in names for entry, a in arrays[name].items()))
     locations = {}
@@ -101,7 +102,8 @@ def _arrays(name: str, tensor: HostTensor) -> dict[tuple[str, str], NDArray[Any]
 
 @lru_cache(maxsize=8)
 def _header(entries: tuple[tuple[str, str, tuple[int, ...], int], ...]) -> bytes:
-    return container.header(entries, {"tensortap_format": str(VERSION)})
+    is_large = sum(size for *_, size in entries) >= LEAST_BYTES
+    return container.header(entries, {"tensortap_format": str(VERSION)}, BLOCK if is_large else 8)
 
 
 def read_tensor(store: Store, key: str, dtype: str, shape: Sequence[int], location: Mapping[str, int]) -> NDArray[Any]:

@@ -1,15 +1,17 @@
 """Writing large files past the page cache.
 
 Filling the cache with pages that nobody will read soon costs more CPU time than all else that saving a tensor involves,
-and it evicts the training data. A direct write costs one copy into an aligned buffer, and then only waiting.
+and it evicts the training data. A direct write costs only waiting, and a copy of whatever is not aligned.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+from collections import deque
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,9 +19,25 @@ from numpy.typing import NDArray
 
 from tensortap.core.stores.folder import write_all
 
-_BLOCK, _BUFFER_BYTES = 4096, 2 << 20
+BLOCK, _BUFFER_BYTES = 4096, 2 << 20
 #: Smaller files are not worth a wait for the disk.
-_LEAST_BYTES = 256 << 10
+LEAST_BYTES = 256 << 10
+_LEAST_ALIGNED_BYTES = 64 << 10
+_MOST_PIECES_AT_ONCE = 512
+
+
+def is_worth_aligning(size: int) -> bool:
+    return size >= _LEAST_ALIGNED_BYTES and not size % BLOCK
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Memory that can be written with no copy, if it falls on a block's boundary in the file."""
+    memory = np.empty(size + BLOCK, np.uint8)
+    return memory[-_address(memory) % BLOCK :][:size]
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
 class Staging:
@@ -30,38 +48,45 @@ class Staging:
 
     @cached_property
     def _buffer(self) -> NDArray[np.uint8]:
-        memory = np.empty(_BUFFER_BYTES + _BLOCK, np.uint8)
-        return memory[-memory.ctypes.data % _BLOCK :][:_BUFFER_BYTES]
+        return aligned_bytes(_BUFFER_BYTES)
 
-    def write(self, file: BinaryIO, pieces: Iterable[NDArray[Any]], size: int) -> None:
-        """`pieces` are flat arrays of bytes, `size` in all."""
-        if size < _LEAST_BYTES or not self._set_direct(file, True):
+    def write(self, file: BinaryIO, pieces: Iterable[NDArray[np.uint8]], size: int) -> None:
+        """`pieces` are flat, `size` bytes in all."""
+        if size < LEAST_BYTES or not self._set_direct(file, True):
             for piece in pieces:
                 write_all(file, piece.data)
             return
-        buffer, filled = self._buffer, 0
+        buffer, ready, start, filled = self._buffer, [], 0, 0
         for piece in pieces:
+            if not filled % BLOCK and is_worth_aligning(len(piece)) and not _address(piece) % BLOCK:
+                ready += [buffer[start:filled], piece]
+                start = filled
+                continue
             while len(piece):
                 count = min(len(piece), _BUFFER_BYTES - filled)
                 buffer[filled : filled + count], piece = piece[:count], piece[count:]
                 if (filled := filled + count) == _BUFFER_BYTES:
-                    self._write_blocks(file, buffer)
-                    filled = 0
-        self._write_blocks(file, buffer[: filled - filled % _BLOCK])
+                    self._write_blocks(file, [*ready, buffer[start:]])
+                    ready, start, filled = [], 0, 0
+        whole = filled - filled % BLOCK
+        self._write_blocks(file, [*ready, buffer[start:whole]])
         self._set_direct(file, False)
-        write_all(file, buffer[filled - filled % _BLOCK : filled].data)
+        write_all(file, buffer[whole:filled].data)
 
-    def _write_blocks(self, file: BinaryIO, blocks: NDArray[np.uint8]) -> None:
-        start = file.tell()
-        try:
-            write_all(file, blocks.data)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            self._set_direct(file, False)
-            self._supported = False
-            file.seek(start)
-            write_all(file, blocks.data)
+    def _write_blocks(self, file: BinaryIO, blocks: list[NDArray[np.uint8]]) -> None:
+        left = deque(block.data for block in blocks if len(block))
+        while left:
+            try:
+                written = os.writev(file.fileno(), list(islice(left, _MOST_PIECES_AT_ONCE)))
+            except OSError as error:
+                if error.errno != errno.EINVAL or not self._supported:
+                    raise
+                self._set_direct(file, False)
+                self._supported, written = False, 0
+            while left and written >= len(left[0]):
+                written -= len(left.popleft())
+            if written:
+                left[0] = left[0][written:]
 
     def _set_direct(self, file: BinaryIO, direct: bool) -> bool:
         if self._supported:

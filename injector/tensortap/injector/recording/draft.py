@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from tensortap.core.format.segment import Shard
 from tensortap.core.format.tensors import HostTensor
 from tensortap.core.modes import ModeKeys
+from tensortap.injector.recording.rows import Row
 from tensortap.injector.recording.selection import Form, Selection, Slot, Target
 
 
@@ -87,11 +88,13 @@ class Draft:
     def put(self, slot: Slot, groups: tuple[str, ...], reading: Reading) -> None:
         dtype, shape, _, values, shard = reading
         if shard is not None or not self.shards_only:
-            self.readings[slot.target(dtype, len(shape), groups, values is not None, shard)] = reading
+            key = dtype, len(shape), groups, values is not None, shard
+            self.readings[slot.targets.get(key) or slot.target(*key)] = reading
 
-
-#: A TRAIN step with nothing but scalars: where each goes, if anywhere; its number, global number and time; the values.
-ScalarStep = tuple[Sequence[Target | None], int, int, float, Sequence[float]]
+    def put_row(self, row: Row) -> None:
+        layout, fields, elements = row
+        for (target, shape), table in layout.split([fields], [elements]):
+            self.readings[target] = Reading(target.column.dtype, shape, table[0].tolist())
 
 
 @dataclass(slots=True)
@@ -105,6 +108,7 @@ class Step:
     sampled: bool = False
     skipped: Sequence[float] | Deferred = (0.0,)
     time: float = 0.0
+    rows: Sequence[Row] = ()
     waiter: Callable[[], None] | None = field(default=None, repr=False)
 
     def absorb(self, draft: Draft) -> None:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,11 +24,13 @@ from tensortap.core.stores.direct import Staging
 from tensortap.core.upload import Uploader
 from tensortap.injector.console import say
 from tensortap.injector.recording.compactor import Compactor
-from tensortap.injector.recording.draft import ScalarStep, Step, numbers_of
+from tensortap.injector.recording.draft import Step, numbers_of
+from tensortap.injector.recording.rows import Rows, RowStep
 from tensortap.injector.recording.selection import Target
 
 #: Records are flushed early at this size, and dropped at twice that if they cannot be written.
 _BUFFER_BYTES = 8 << 20
+_MOST_ROW_BYTES = 512 << 10
 _TRAIN = ModeKeys.TRAIN.value
 
 
@@ -58,8 +60,8 @@ class Output:
         self._uploader: Uploader | None = None
         self._started = self._warned = False
         self._files = self._flushes = self._buffered = 0
-        self._steps = array("d")
-        self._columns: dict[Target, array[float]] = {}
+        self._steps, self._rows = array("d"), Rows()
+        self._columns: defaultdict[Target, array[float]] = defaultdict(lambda: array("d"))
         self._events: list[dict[str, Any]] = []
         self._progress: dict[str, int] = {}
         self._flushed_progress: dict[str, int] = {}
@@ -81,14 +83,13 @@ class Output:
     def lose(self, what: str, reason: str, count: int = 1) -> None:
         self._lost[what, reason] += count
 
-    def add_scalars(self, step: ScalarStep) -> None:
-        targets, number, global_number, time, values = step
+    def add_rows(self, step: RowStep) -> None:
+        number, global_number, time, rows = step
         self._progress["TRAIN"] = number + 1
-        for target, value in zip(targets, values, strict=True):
-            if target is not None:
-                self._append(target, [_TRAIN, number, value])
-        if any(targets):
+        if rows:
             self._steps.fromlist([_TRAIN, number, global_number, time, 0])
+            self._rows.add(number, rows)
+            self._keep_small()
 
     def add(self, step: Step, cached: bool) -> None:
         mode, number, readings = step.mode.value, step.number, step.draft.readings
@@ -96,24 +97,33 @@ class Output:
             self._progress[step.mode.name] = max(number + 1, self._progress.get(step.mode.name, 0))
         if not readings:
             return
+        if not step.rows:  # it may have the same columns, whose records are to stay in order
+            self._record_rows()
         with self._surviving("Steps"):
             if step.waiter:
                 step.waiter()
             locations = self._write_values(step, cached)
             for target, (_, shape, fields, values, _) in readings.items():
                 if values is None or target in locations:
-                    self._append(target, [mode, number, *shape, *numbers_of(fields), *locations.get(target, ())])
+                    record = [mode, number, *shape, *numbers_of(fields), *locations.get(target, ())]
+                    self._columns[target].fromlist(record)
+                    self._buffered += 8 * len(record)
+            self._rows.add(number, step.rows)
             if step.global_number is not None:
                 self._steps.fromlist([mode, number, step.global_number, step.time, bool(numbers_of(step.skipped)[0])])
+        self._keep_small()
+
+    def _keep_small(self) -> None:
+        if self._rows.size >= _MOST_ROW_BYTES:
+            self._record_rows()
         if self._buffered >= _BUFFER_BYTES:
             self.flush()
 
-    def _append(self, target: Target, record: list[float]) -> None:
-        records = self._columns.get(target)
-        if records is None:
-            records = self._columns[target] = array("d")
-        records.fromlist(record)
-        self._buffered += 8 * len(record)
+    def _record_rows(self) -> None:
+        with self._surviving("Steps"):
+            for target, records in self._rows.take(_TRAIN):
+                self._columns[target].frombytes(records.tobytes())
+                self._buffered += records.nbytes
 
     def _write_values(self, step: Step, cached: bool) -> dict[Target, tuple[int, ...]]:
         full = {target: reading.values for target, reading in step.draft.readings.items() if reading.values is not None}
@@ -133,6 +143,7 @@ class Output:
         return {}
 
     def flush(self) -> None:
+        self._record_rows()
         with self._surviving(None):
             self._keep_started()
             if self._columns or self._events or self._lost or self._progress != self._flushed_progress:
@@ -172,7 +183,8 @@ class Output:
         self._clear_records()
 
     def _clear_records(self) -> None:
-        self._steps, self._columns, self._buffered = array("d"), {}, 0
+        self._steps, self._buffered = array("d"), 0
+        self._columns.clear()
 
     def _keep_started(self) -> None:
         if self._started:

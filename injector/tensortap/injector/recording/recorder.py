@@ -18,11 +18,13 @@ from tensortap.injector.console import say
 from tensortap.injector.recording.draft import Deferred, Draft, Step, TensorOps
 from tensortap.injector.recording.eval_cap import EvalCap
 from tensortap.injector.recording.output import Destination, Output
+from tensortap.injector.recording.rows import Row
 from tensortap.injector.recording.sampler import Sampler
-from tensortap.injector.recording.selection import ALWAYS, Selection, Slot
+from tensortap.injector.recording.selection import ALWAYS, Selection
 from tensortap.injector.recording.writer import Writer
 
 Result = TypeVar("Result")
+_TRAIN = ModeKeys.TRAIN
 _MOST_EVENTS_OF_A_TYPE = 200
 _EVAL_SHARE_OF_BUDGET = 0.25
 
@@ -39,10 +41,10 @@ class Recorder:
         self._destination, self._versions = destination, versions
         self._counts = dict.fromkeys(ModeKeys, 0)
         self._total = 0
-        self._planned: tuple[ModeKeys, int, tuple[int, bool]] = ModeKeys.TRAIN, -1, (0, False)
+        self._planned: tuple[ModeKeys, int, tuple[int, bool]] = _TRAIN, -1, (0, False)
         budget = self.options.overhead_budget
         self._samplers = {
-            mode: Sampler(budget if mode is ModeKeys.TRAIN else budget * _EVAL_SHARE_OF_BUDGET) for mode in ModeKeys
+            mode: Sampler(budget if mode is _TRAIN else budget * _EVAL_SHARE_OF_BUDGET) for mode in ModeKeys
         }
         self._cap = EvalCap(self.options.eval_cap)
         self._saved_from = 0
@@ -64,7 +66,7 @@ class Recorder:
     def due(self, mode: ModeKeys, ahead: int = 0) -> int:
         """The collections due at the next step of a mode, or at one further ahead."""
         due = self._plan(mode, self._counts[mode] + ahead)[0]
-        return due if mode is ModeKeys.TRAIN else self._cap.allowed(due, self._counts[ModeKeys.TRAIN])
+        return due if mode is _TRAIN else self._cap.allowed(due, self._counts[_TRAIN])
 
     def _plan(self, mode: ModeKeys, step: int) -> tuple[int, bool]:
         """What is due at a step, and whether the automatic schedule picked it."""
@@ -75,9 +77,9 @@ class Recorder:
 
     def passed_over(self, step: int) -> int:
         """The collections that the automatic schedule left out at a recent TRAIN step."""
-        if step < 0 or self._samplers[ModeKeys.TRAIN].picks(step):
+        if step < 0 or self._samplers[_TRAIN].picks(step):
             return 0
-        return self.selection.due(ModeKeys.TRAIN, step, True) & ~self.selection.due(ModeKeys.TRAIN, step, False)
+        return self.selection.due(_TRAIN, step, True) & ~self.selection.due(_TRAIN, step, False)
 
     def draft(self, due: int, ops: TensorOps) -> Draft:
         return Draft(due, self.muted and not due & ALWAYS, self.selection, ops, self.gap)
@@ -90,7 +92,7 @@ class Recorder:
     def begin(self, mode: ModeKeys, ops: TensorOps) -> Step:
         number = self._counts[mode]
         due, sampled = self._plan(mode, number)
-        if mode is not ModeKeys.TRAIN:
+        if mode is not _TRAIN:
             allowed = self.due(mode)
             if due != allowed:
                 self.gap(
@@ -119,37 +121,27 @@ class Recorder:
 
     def same_until(self, step: int, limit: int) -> int:
         """The first TRAIN step after this one, up to a limit, at which something else is due or a sample is taken."""
-        plan = self._plan(ModeKeys.TRAIN, step)
-        picks = self._samplers[ModeKeys.TRAIN].would_pick if self.selection.automatic else lambda _: False
+        plan = self._plan(_TRAIN, step)
+        picks = self._samplers[_TRAIN].would_pick if self.selection.automatic else lambda _: False
         later = range(step + 1, step + 1 if plan[1] else limit)
-        return next(
-            (n for n in later if picks(n) or self.selection.due(ModeKeys.TRAIN, n, False) != plan[0]), later.stop
-        )
+        return next((n for n in later if picks(n) or self.selection.due(_TRAIN, n, False) != plan[0]), later.stop)
 
-    def scalar_steps(self, scalars: Sequence[tuple[Slot, str]], due: int) -> Callable[[list[float]], int]:
-        """The quickest way to commit TRAIN steps that have only these scalars, given by slot and dtype.
-
-        The function returned takes a step's values, and gives its number.
-        """
-        due = 0 if self.muted else due
-        targets = [s.target(dtype, 0, ("value",), False, None) if s.collections & due else None for s, dtype in scalars]
-        writer, counts, train = self._writer, self._counts, ModeKeys.TRAIN
-        for target in filter(None, targets):
-            self._saved_from |= target.collections
-
-        def commit(values: list[float]) -> int:
-            number = counts[train]
-            if writer is not None:
-                writer.submit_scalars((targets, number, self._total, time.time(), values))
-            counts[train], self._total = number + 1, self._total + 1
-            return number
-
-        return commit
+    def commit_rows(self, rows: Sequence[Row], draft: Draft | None, ops: TensorOps) -> int:
+        """The quickest way to begin and commit a TRAIN step that no schedule samples. Returns its number."""
+        number, total = self._counts[_TRAIN], self._total
+        self._counts[_TRAIN], self._total = number + 1, total + 1
+        for row in rows:
+            self._saved_from |= row[0].collections
+        if draft is not None and draft.readings:
+            self.commit(Step(_TRAIN, number, total, draft, rows=rows), ops)
+        elif not self._closed and (self._writer or rows):
+            (self._writer or self._open()).submit_rows((number, total, time.time(), rows))
+        return number
 
     def amend(self, number: int, draft: Draft, ops: TensorOps) -> None:
         """Adds readings to a TRAIN step, whether or not it has been committed."""
         if draft.readings:
-            self.commit(Step(ModeKeys.TRAIN, number, None, draft), ops)
+            self.commit(Step(_TRAIN, number, None, draft), ops)
 
     def note(self, type: str, key: str = "", /, **facts: Any) -> bool:
         """Writes an event into the trial, unless one of this type and key is there. Returns whether it did."""
@@ -157,7 +149,7 @@ class Recorder:
         if key in keys or len(keys) > _MOST_EVENTS_OF_A_TYPE:
             return False
         keys.add(key)
-        event = {"type": type, "step": self._counts[ModeKeys.TRAIN], **facts}
+        event = {"type": type, "step": self._counts[_TRAIN], **facts}
         if len(keys) > _MOST_EVENTS_OF_A_TYPE:
             event = {"type": "gap", "step": event["step"], "what": f"Further {type} events", "reason": "Too many."}
         if self._writer:

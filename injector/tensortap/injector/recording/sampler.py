@@ -14,6 +14,8 @@ _MOST_PER_DOUBLING = 16
 #: These first steps are always sampled, unless a sample is dear. Then only step 2 and the powers of four are certain.
 _FIRST_STEPS = 5
 _DEAR_SECONDS = 0.015
+#: That many intervals go by before dear samples are taken at every one, to pay for the certain ones.
+_CERTAIN_SAMPLES = 4
 #: The rest of the budget is for what runs at every step, and for the writer.
 _SHARE_OF_BUDGET = 0.7
 
@@ -43,10 +45,13 @@ class Sampler:
         return picked
 
     def would_pick(self, step: int) -> bool:
-        if step < 3 or step % self._affordable == 0:
+        if step < 3:
             return True
         if self._is_dear:
-            return step & (step - 1) == 0 and step.bit_length() % 2 == 1
+            is_paid_for = step % self._affordable == 0 and step >= _CERTAIN_SAMPLES * self._affordable
+            return is_paid_for or (step & (step - 1) == 0 and step.bit_length() % 2 == 1)
+        if step % self._affordable == 0:
+            return True
         return step < _FIRST_STEPS or step % (1 << max(0, (step // self._per_doubling).bit_length() - 1)) == 0
 
     def charge(self, step: int, seconds: float) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tensortap.core.config import Collection, Schedule
 from tensortap.core.config.values import AUTO
@@ -42,11 +43,11 @@ class Target:
 class Slot:
     """A tensor's place in the trial."""
 
-    __slots__ = ("_targets", "collections", "listed")
+    __slots__ = ("collections", "listed", "targets")
 
     def __init__(self, listed: Listed, collections: int) -> None:
         self.listed, self.collections = listed, collections
-        self._targets: dict[tuple[object, ...], Target] = {}
+        self.targets: dict[tuple[object, ...], Target] = {}
 
     @property
     def info(self) -> TensorInfo:
@@ -54,10 +55,10 @@ class Slot:
 
     def target(self, dtype: str, ndim: int, groups: tuple[str, ...], full: bool, shard: Shard | None) -> Target:
         key = (dtype, ndim, groups, full, shard)
-        target = self._targets.get(key)
+        target = self.targets.get(key)
         if target is None:
             column = Column(self.info.name, dtype, ndim, fields_of(groups) + (LOCATION_FIELDS if full else ()), shard)
-            target = self._targets[key] = Target(column, self, self.collections)
+            target = self.targets[key] = Target(column, self, self.collections)
         return target
 
 
@@ -74,7 +75,8 @@ class Selection:
             bit for bit, c in self._collections if any(s.interval == AUTO for s in c.schedules.values())
         )
         self._slots: dict[str, Slot] = {}
-        self._forms: dict[int, Form] = {ALWAYS: Form(full=True)}
+        #: What a set of collections ask for between them.
+        self.form = cache(self._form)
 
     def slot(self, info: TensorInfo) -> Slot:
         """The first description of a name stands, except that a loss may turn out to be an objective."""
@@ -106,18 +108,16 @@ class Selection:
     def that_ask_for(self, group: str) -> int:
         return sum(bit for bit, collection in self._collections if group in groups_for(collection.statistics))
 
-    def form(self, collections: int) -> Form:
-        """What these collections ask for between them."""
-        form = self._forms.get(collections)
-        if form is None:
-            asking = [collection for bit, collection in self._collections if bit & collections]
-            groups = groups_for(name for collection in asking for name in collection.statistics)
-            form = self._forms[collections] = Form(
-                tuple(group for group in groups if group != "update"),
-                any(collection.full for collection in asking),
-                "update" in groups,
-            )
-        return form
+    def _form(self, collections: int) -> Form:
+        if collections == ALWAYS:
+            return Form(full=True)
+        asking = [collection for bit, collection in self._collections if bit & collections]
+        groups = groups_for(name for collection in asking for name in collection.statistics)
+        return Form(
+            tuple(group for group in groups if group != "update"),
+            any(collection.full for collection in asking),
+            "update" in groups,
+        )
 
     def names(self, collections: int) -> set[str]:
         return {collection.name for bit, collection in self._collections if bit & collections}

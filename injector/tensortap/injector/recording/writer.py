@@ -5,20 +5,23 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from tensortap.injector.console import say
-from tensortap.injector.recording.draft import ScalarStep, Step
+from tensortap.injector.recording.draft import Step
 from tensortap.injector.recording.output import Output
+from tensortap.injector.recording.rows import Row, RowStep
 
 FLUSH_SECONDS = 2.5
 #: How long training waits for a writer that makes no progress, before it drops steps instead.
 PATIENCE_SECONDS = 60.0
 _DRAIN_SECONDS = 0.5
-_WAKE_AT_BYTES = 1 << 20
-_BYTES_PER_READING = 600
+#: The writer is woken for a share of the queue, not for each step: it works faster with warm caches.
+_WAKE_AT_SHARE = 8
+_BYTES_PER_READING, _BYTES_PER_FIELD = 600, 32
 
 
 class Writer:
@@ -29,7 +32,7 @@ class Writer:
 
     def __init__(self, output: Output, limit: int) -> None:
         self._output, self._limit = output, limit
-        self._queue: deque[tuple[Step | ScalarStep | dict[str, Any], int]] = deque()
+        self._queue: deque[tuple[Step | RowStep | dict[str, Any], int]] = deque()
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._submitted = self._written = self._woken_at = 0
         self._stuck_at: int | None = None
@@ -40,24 +43,26 @@ class Writer:
             self._thread.start()
 
     def submit(self, step: Step) -> None:
-        size = _BYTES_PER_READING
+        size = 0
         for reading in step.draft.readings.values():
             size += _BYTES_PER_READING if reading.values is None else _BYTES_PER_READING + reading.values.nbytes
+        self._put(step, step.rows, size)
+
+    def submit_rows(self, step: RowStep) -> None:
+        self._put(step, step[3], 0)
+
+    def _put(self, step: Step | RowStep, rows: Sequence[Row], size: int) -> None:
+        size += _BYTES_PER_READING
+        for _, fields, elements in rows:
+            size += _BYTES_PER_FIELD * len(fields) + (0 if elements is None else elements.nbytes)
         if self._submitted - self._written + size > self._limit and not self._wait_for_room(size):
             self._dropped += 1
             return
         self._submitted += size
         self._queue.append((step, size))
-        if self._submitted - self._woken_at >= _WAKE_AT_BYTES:
+        if self._submitted - self._woken_at >= self._limit // _WAKE_AT_SHARE:
             self._woken_at = self._submitted
             self._wake.put(None)
-
-    def submit_scalars(self, step: ScalarStep) -> None:
-        if self._submitted - self._written > self._limit and not self._wait_for_room(_BYTES_PER_READING):
-            self._dropped += 1
-        else:
-            self._submitted += _BYTES_PER_READING
-            self._queue.append((step, _BYTES_PER_READING))
 
     def note(self, event: dict[str, Any]) -> None:
         self._queue.append((event, 0))
@@ -106,9 +111,9 @@ class Writer:
                 self._output.flush()
         self._output.close(*ending)
 
-    def _write(self, item: Step | ScalarStep | dict[str, Any], size: int) -> None:
+    def _write(self, item: Step | RowStep | dict[str, Any], size: int) -> None:
         if isinstance(item, tuple):
-            self._output.add_scalars(item)
+            self._output.add_rows(item)
         elif isinstance(item, dict):
             self._output.note(item)
         else:

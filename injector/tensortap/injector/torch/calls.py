@@ -29,6 +29,7 @@ class Callee:
         ends: The extremes of what each layer took and gave in the first call. A layer may give -inf by design.
         updated: Whether an update has followed that call.
         has_company: Whether other calls have come between a routine call of it and the backward pass.
+        shows_its_layers: Whether watching it gave their activations, the last time that those were due.
         fruitless: For each mode, the calls in a row after which no functional loss was seen.
     """
 
@@ -36,7 +37,7 @@ class Callee:
         self.habits, self.compiled = habits, compiled
         self.fates: dict[tuple[bool, bool], ModeKeys] = {}
         self.ends: list[tuple[tuple[str, bool], tuple[torch.Tensor, torch.Tensor]]] = []
-        self.updated = self.has_company = False
+        self.updated = self.has_company = self.shows_its_layers = False
         self.loss_stem = UNNAMED
         self.count = 0
         self.called: weakref.ref[torch.nn.Module] | None = None

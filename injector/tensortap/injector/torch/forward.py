@@ -48,8 +48,8 @@ class Forward:
         may_hold = recorder.selection.that_may_hold
         self.activations = may_hold(ACTIVATIONS)
         self._weights, self._losses = may_hold(PARAMETERS), may_hold([Kind.LOSS])
-        self._labels = may_hold([Kind.LABEL, Kind.PREDICTION])
-        self.during_calls = self.activations | self._labels
+        self.labels = may_hold([Kind.LABEL, Kind.PREDICTION])
+        self._during_calls = self.activations | self.labels
 
     def begin(
         self, layer: Layer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], train_due: int
@@ -70,7 +70,7 @@ class Forward:
         due = 0 if fate is TRAIN else self.evaluation.due(layer)
         if fate is not EVAL or (call.with_grad and (call.training or layer.learns)):
             due |= 0 if self._was_read(layer) else train_due
-        if due & self.during_calls:
+        if due & self._during_calls:
             call.draft = self._recorder.draft(due, self._ops)
         if call.with_grad:
             call.args, call.kwargs, call.circumstances = args, kwargs, Circumstances(module, callee.habits)
@@ -96,7 +96,7 @@ class Forward:
         if scalars:
             self._take_own_loss(call, output, scalars)
         mode = TRAIN if call.with_grad and call.training else EVAL
-        wanted = call.draft is not None and call.draft.due & self._labels
+        wanted = call.draft is not None and call.draft.due & self.labels
         if mode is TRAIN:
             wanted = wanted or callee.count <= _CALLS_WATCHED_FOR_NAMES or call.fate is EVAL
         elif call.fate is not TRAIN:
@@ -218,7 +218,7 @@ class Forward:
         for tensor in given[1:] if call.with_grad else ():
             if not tensor.requires_grad:
                 call.labels.append(tensor)
-        if call.draft is not None and call.draft.due & self._labels:
+        if call.draft is not None and call.draft.due & self.labels:
             for kind, tensor in zip((Kind.PREDICTION, Kind.LABEL), given, strict=False):
                 call.draft.add(self.names.slot(stem, kind), tensor)
 

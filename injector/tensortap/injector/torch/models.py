@@ -19,7 +19,7 @@ from torch import nn
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.injector.console import say
 from tensortap.injector.recording.recorder import Recorder
-from tensortap.injector.recording.selection import Slot, Target
+from tensortap.injector.recording.selection import Slot
 from tensortap.injector.torch import discovery
 from tensortap.injector.torch.plain import is_distributed
 
@@ -57,8 +57,6 @@ class Parameter:
     def __init__(self, tensor: torch.Tensor, name: str, layer: Layer | None, models: Models) -> None:
         self.tensor, self.name, self.layer, self._models = tensor, name, layer, models
         self.optimizer = ""
-        #: See `ParameterReader._read`.
-        self.shortcuts: dict[tuple[Slot, int], Target | None] = {}
 
     @cached_property
     def weight(self) -> Slot:

@@ -15,10 +15,13 @@ from numpy.typing import NDArray
 
 from tensortap.core.format.tensors import HostTensor, stored_dtype
 from tensortap.core.statistics import EMPTY, HISTOGRAM, fields_of, summarize
+from tensortap.core.stores.direct import aligned_bytes, is_worth_aligning
 from tensortap.injector.recording.draft import Deferred, Draft, Reading
 from tensortap.injector.recording.selection import Form, Slot
 from tensortap.injector.torch import summary
 from tensortap.injector.torch.plain import ORDINARY, local_values, shard_of
+
+_ONLY_MOMENTS = ("moments",)
 
 
 class Scaled(NamedTuple):
@@ -55,11 +58,15 @@ class TorchOps:
             and tensor.layout is torch.strided
             and not tensor.is_nested
             and self.is_immediate(tensor)
-            and tensor.numel()
+            and (count := tensor.numel())
         ):
             # Nearly every tensor on the CPU is such a one, and a small model has no time for the questions below.
             x = tensor.data if tensor.requires_grad else tensor
-            fields: Sequence[float] | Deferred = summary.on_cpu(x, form.groups, unit_axis) if form.groups else ()
+            fields: Sequence[float] | Deferred
+            if form.groups == _ONLY_MOMENTS and count <= summary.CPU_PIECE:
+                fields = summary.cpu_moments(x.ravel())
+            else:
+                fields = summary.on_cpu(x, form.groups, unit_axis) if form.groups else ()
             return Reading("float32", x.shape, fields, _copy(x) if form.full else None)
         factor = None
         if type(tensor) is Scaled:
@@ -156,5 +163,8 @@ def _copy(x: torch.Tensor) -> HostTensor:
 
 def _to_host(x: torch.Tensor) -> NDArray[Any]:
     dtype = getattr(torch, stored_dtype(dtype_name(x.dtype)))
-    copy = torch.empty(x.shape, dtype=dtype, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=x.is_cuda)
+    if x.is_cpu and is_worth_aligning(size := x.numel() * dtype.itemsize):
+        copy = torch.from_numpy(aligned_bytes(size)).view(dtype).view(x.shape).copy_(x)
+    else:
+        copy = torch.empty(x.shape, dtype=dtype, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=x.is_cuda)
     return (copy.view(torch.int16) if dtype is torch.bfloat16 else copy).numpy()

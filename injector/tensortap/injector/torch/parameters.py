@@ -13,15 +13,14 @@ from torch.optim import Optimizer
 from tensortap.core.kinds import PARAMETERS, Kind
 from tensortap.core.statistics import GROUPS
 from tensortap.injector.recording.draft import Draft, Reading, Unreadable
-from tensortap.injector.recording.selection import Form, Selection, Slot
+from tensortap.injector.recording.selection import Selection
 from tensortap.injector.torch.models import Parameter
 from tensortap.injector.torch.ops import Scaled, TorchOps, dtype_name
-from tensortap.injector.torch.plain import ORDINARY, is_distributed, local_values, shard_of
-from tensortap.injector.torch.summary import CPU_PIECE, cpu_moments, widened
+from tensortap.injector.torch.plain import is_distributed, local_values, shard_of
+from tensortap.injector.torch.summary import widened
 
 #: An update is measured on this many elements of each parameter, so that no weight has to be copied whole.
 SAMPLED_ELEMENTS = 512
-_MOMENTS = Form(("moments",))
 _SUM = GROUPS["moments"].index("sum")
 
 
@@ -38,7 +37,7 @@ class ParameterReader:
         for parameter in _ours(draft, parameters):
             # A tensor that is in no model and gets no gradient is a left-over, such as a head that was replaced.
             if parameter.layer or parameter.tensor.grad is not None:
-                self._read(draft, parameter, parameter.weight, parameter.tensor)
+                draft.add(parameter.weight, parameter.tensor)
         draft.seconds += time.perf_counter() - began
 
     def read_gradients(self, draft: Draft, parameters: Iterable[Parameter], unscale: torch.Tensor | None) -> bool:
@@ -47,25 +46,10 @@ class ParameterReader:
         total = math.nan if draft.shards_only else 0.0
         for parameter in _ours(draft, parameters):
             if (gradient := parameter.tensor.grad) is not None:
-                if unscale is None:
-                    reading = self._read(draft, parameter, parameter.gradient, gradient)
-                else:
-                    reading = draft.add(parameter.gradient, Scaled(gradient, unscale))
+                reading = draft.add(parameter.gradient, gradient if unscale is None else Scaled(gradient, unscale))
                 total += reading.fields[_SUM] if reading and type(reading.fields) is list else math.nan
         draft.seconds += time.perf_counter() - began
         return math.isfinite(total)
-
-    def _read(self, draft: Draft, parameter: Parameter, slot: Slot, x: torch.Tensor) -> Reading | None:
-        """Goes straight to the moments where that is all there is to do. The long way would cost as much again."""
-        key = slot, draft.due
-        if (target := parameter.shortcuts.get(key)) and x.dtype is torch.float32 and x.is_cpu and not x.is_sparse:
-            reading = draft.readings[target] = Reading("float32", x.shape, cpu_moments(x.data.ravel()))
-            return reading
-        if key not in parameter.shortcuts:
-            is_plain = type(x) in ORDINARY and x.layout is torch.strided and self._ops.is_immediate(x)
-            fits = is_plain and draft.form(slot) == _MOMENTS and 0 < x.numel() <= CPU_PIECE
-            parameter.shortcuts[key] = slot.target("float32", x.ndim, _MOMENTS.groups, False, None) if fits else None
-        return draft.add(slot, x)
 
     def read_state(self, draft: Draft, optimizer: Optimizer, parameters: Iterable[Parameter]) -> None:
         for parameter in parameters:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -20,18 +19,18 @@ from torch import nn
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording.draft import Draft
 from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.torch.activations import Activations
 from tensortap.injector.torch.calls import Call
 from tensortap.injector.torch.context import is_ordinary
+from tensortap.injector.torch.intake import Intake
 from tensortap.injector.torch.listener import JUMP
 from tensortap.injector.torch.ops import TorchOps
 from tensortap.injector.torch.optimizers import Lanes
 from tensortap.injector.torch.pattern import Pattern, batch_rows
 from tensortap.injector.torch.state import Circumstances
-from tensortap.injector.torch.switch import Handler, Switch
+from tensortap.injector.torch.switch import Args, Handler, Kwargs, Switch
 from tensortap.injector.torch.training import Training
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 #: A call's arguments, and the state of PyTorch's generator before it or, if there is more to it, all circumstances.
 Taped = tuple[Args, Kwargs, torch.Tensor | Circumstances]
 
@@ -47,17 +46,19 @@ class Routine:
     ) -> None:
         self._recorder, self._training, self._lanes, self._switch, self._ops = recorder, training, lanes, switch, ops
         self._otherwise, reader = otherwise, training.reader
-        self._varying = training.forward.during_calls | reader.updates | reader.states
-        self._tensors = reader.weights | reader.gradients
+        self._varying = training.forward.labels | reader.updates | reader.states
+        tensors = reader.weights | reader.gradients | training.forward.activations
+        self._varying |= tensors & recorder.selection.automatic  # the cost of those has to be measured
         self.pattern: Pattern | None = None
+        self._intake: Intake | None = None
         self._thread = self._until = self._version = 0
-        self._commit: Callable[[list[float]], int] | None = None
+        self._watches = self._is_sound = False
         self._taped: Taped | None = None
+        self._activations: Draft | None = None
         self._output: weakref.ref[torch.Tensor] | None = None
         self._loss: tuple[Args, Any] | None = None
         self._root: torch.Tensor | None = None
         self._value = 0.0
-        self._draft: Draft | None = None
         self._previous: tuple[Taped, Args] | None = None
 
     def consider(self) -> None:
@@ -66,19 +67,25 @@ class Routine:
         step = recorder.steps_begun(ModeKeys.TRAIN)
         if training.due & self._varying or (until := training.next_needed(step)) <= step:
             return
-        if (pattern := training.pattern()) is not None:
-            self.pattern, self._switch.handler, self._thread = pattern, self.call, get_ident()
-            self._value = float(training.recent_losses[-1][1])
-            self._until, self._version = recorder.same_until(step, until), pattern.lane.gradient_version
-            scalars = [(pattern.objective, pattern.dtype), *((slot, "float64") for slot in pattern.lane.rates)]
-            self._commit = None if training.due & self._tensors else recorder.scalar_steps(scalars, training.due)
+        if (pattern := training.pattern()) is None:
+            return
+        due = 0 if recorder.muted else training.due
+        self._watches = bool(due & training.forward.activations)
+        if self._watches and not pattern.call.callee.shows_its_layers:
+            return
+        weights = self._lanes.with_frozen(pattern.lane, {pattern.call.layer.model})
+        self._intake = Intake(recorder, training.reader, self._ops, pattern, weights, due)
+        self.pattern, self._switch.handler, self._thread = pattern, self.call, get_ident()
+        self._value = float(training.recent_losses[-1][1])
+        self._until, self._version = recorder.same_until(step, until), pattern.lane.gradient_version
 
     def stand_aside(self) -> None:
-        pattern, taped, loss, root, draft = self.pattern, self._taped, self._loss, self._root, self._draft
-        self.pattern = self._taped = self._loss = self._root = self._draft = None
+        pattern, intake, taped, loss, root = self.pattern, self._intake, self._taped, self._loss, self._root
+        activations = self._activations
+        self.pattern = self._intake = self._taped = self._loss = self._root = self._activations = None
         if self._switch.handler == self.call:
             self._switch.handler = self._otherwise
-        if pattern is None:
+        if pattern is None or intake is None:
             return
         if self._previous is not None:
             (earlier, given), self._previous = self._previous, None
@@ -86,11 +93,12 @@ class Routine:
             call.labels = [label for label in given if type(label) is torch.Tensor]
         if taped is not None:
             self._training.forward.pending.append(call := _as_call(pattern, taped))
+            call.draft = activations
             call.outputs += filter(None, [self._output])
             if loss is not None:
                 self._training.forward.loss(pattern.loss_function, *loss)
             if root is not None:
-                self._training.after_backward(root, draft)
+                self._training.after_backward(root, intake.take_gradients() if self._is_sound else None)
 
     def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """The switch's handler while there is a pattern."""
@@ -116,7 +124,13 @@ class Routine:
             taped = args, kwargs, torch.default_generator.get_state()
         switch.handler = None
         try:
-            output = switch.run(module, *args, **kwargs)
+            if self._watches and taped is not None and self._intake is not None:
+                self._activations = draft = self._intake.draft()
+                models = self._lanes.models
+                observer = Activations(pattern.call.layer, models, draft, None)
+                output = switch.watched(module, args, kwargs, observer, models.known, _ignore, self._recorder.guard)
+            else:
+                output = switch.run(module, *args, **kwargs)
         finally:
             switch.handler = self.call if self.pattern else self._otherwise
         if taped is None:
@@ -139,41 +153,28 @@ class Routine:
         )
 
     def after_backward(self, pattern: Pattern, root: torch.Tensor) -> None:
-        self._root = root
-        value = root.item()
-        total, self._value = value if value <= JUMP * self._value or value <= 0 else math.nan, value
-        known_finite = False
-        if self._commit is None:
-            training = self._training
-            self._draft = self._recorder.draft(training.due, self._ops)
-            if training.due & training.reader.gradients:
-                known_finite = training.reader.read_gradients(self._draft, pattern.lane.parameters, None)
-        for tensor in pattern.with_gradient:
-            if (gradient := tensor.grad) is None:
-                total = math.nan
-            elif not known_finite:
-                total += gradient.sum().item()
-        for tensor in pattern.without_gradient:
-            if tensor.grad is not None:
-                total = math.nan
-        if total - total == 0 and gradient is not None:
+        self._root, before, self._value = root, self._value, root.item()
+        is_usual = math.isfinite(self._value) and (self._value <= JUMP * before or self._value <= 0)
+        self._is_sound = is_usual and self._intake is not None and self._intake.read_gradients()
+        if self._is_sound and (gradient := pattern.with_gradient[-1].grad) is not None:
             self._version = gradient._version
         else:
             self.stand_aside()
 
     def update(self, pattern: Pattern, optimizer: torch.optim.Optimizer) -> bool:
         """Commits the step if this is the expected update. Nothing is needed from after it."""
-        lane, training = pattern.lane, self._training
+        lane, training, intake = pattern.lane, self._training, self._intake
         if self._root is None or self._taped is None or optimizer is not lane.optimizer or get_ident() != self._thread:
             return False
         values = [self._value]
         for group in optimizer.param_groups:
             values.append(float(group["lr"]))
-        if len(values) != len(lane.rates) + 1 or pattern.with_gradient[-1].grad is None:
+        if len(values) != len(lane.rates) + 1 or pattern.with_gradient[-1].grad is None or intake is None:
             return False
-        step = self._commit(values) if self._commit else self._commit_with_tensors(pattern, optimizer)
+        if (step := intake.commit(values, self._activations)) is None:
+            return False
         self._previous = self._taped, self._loss[0][1:] if self._loss else ()
-        self._taped = self._loss = self._root = None
+        self._taped = self._loss = self._root = self._activations = None
         lane.last_step, lane.updates, lane.gradient_version = step, lane.updates + 1, self._version
         training.recent_losses.append((step, self._value))
         if step + 1 >= self._until:
@@ -181,15 +182,9 @@ class Routine:
             self.stand_aside()
         return True
 
-    def _commit_with_tensors(self, pattern: Pattern, optimizer: torch.optim.Optimizer) -> int:
-        training, step = self._training, self._recorder.begin(ModeKeys.TRAIN, self._ops)
-        step.draft, self._draft = self._draft or step.draft, None
-        if step.draft.due & training.reader.weights:
-            training.reader.read_weights(step.draft, self._lanes.with_frozen(pattern.lane, {pattern.call.layer.model}))
-        step.draft.add_scalar(pattern.objective, (self._value,), pattern.dtype)
-        training.read_learning_rates(step.draft, pattern.lane, optimizer)
-        self._recorder.commit(step, self._ops)
-        return step.number
+
+def _ignore(module: nn.Module, arguments: Any, output: Any) -> None:
+    """A loss module inside the model gives the objective, which is read from the root of the backward pass."""
 
 
 def _as_call(pattern: Pattern, taped: Taped) -> Call:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tensortap.core.statistics import (
     DEAD_BELOW,
@@ -63,7 +65,7 @@ def on_cpu(x: torch.Tensor, groups: Sequence[str], unit_axis: int) -> Sequence[f
         names = fields_of(groups)
         at = names.index("dead_units")
         zeros = fields[names.index("zeros")] if "zeros" in names else x.numel()
-        fields[at : at + 2] = _cpu_units(x, unit_axis, fields[0], fields[1], zeros)
+        fields[at : at + 2] = _cpu_units(x, unit_axis, fields[0], fields[1], zeros, None)
     return fields
 
 
@@ -77,13 +79,13 @@ def _cpu_piece(
     fields = cpu_moments(flat)
     if len(groups) == 1:
         return fields
-    low, high, zeros = fields[0], fields[1], float(flat.numel())
+    low, high, zeros, mask = fields[0], fields[1], float(flat.numel()), None
     for group in groups[1:]:
         if group == "zeros":
-            zeros = 0.0 if low > 0 or high < 0 else zeros - _is_nonzero(flat).sum().item()
-            fields.append(zeros)
+            mask = None if low > 0 or high < 0 else _nonzero_mask(flat)
+            fields.append(zeros := 0.0 if mask is None else zeros - np.count_nonzero(mask))
         elif group == "units":
-            fields += _cpu_units(x, unit_axis, low, high, zeros) if alone else (0.0, 0.0)
+            fields += _cpu_units(x, unit_axis, low, high, zeros, mask) if alone else (0.0, 0.0)
         elif group == "l1" and max(-low, high) < _LARGEST:
             room = _scratch_like(flat) if flat.dtype is torch.float32 else None
             fields.append(fields[2] if low >= 0 else torch.abs(flat, out=room).sum().item())
@@ -109,13 +111,34 @@ def cpu_moments(flat: torch.Tensor) -> list[float]:
     return [low, high, total, spread + of_mean, spread, 0.0, 0.0]
 
 
-def _cpu_units(x: torch.Tensor, unit_axis: int, low: float, high: float, zeros: float) -> tuple[float, float]:
-    count, units = x.numel(), x.shape[unit_axis] if x.ndim else 1
-    dead = _dead_units(x, unit_axis, CPU_PIECE).item() if zeros >= (1 - DEAD_BELOW) * count / units else 0.0
+def _cpu_units(
+    x: torch.Tensor, unit_axis: int, low: float, high: float, zeros: float, mask: NDArray[np.bool_] | None
+) -> tuple[float, float]:
+    shape = x.shape or (1,)
+    count, axis, dead = x.numel(), unit_axis % len(shape), 0.0
+    if zeros >= (1 - DEAD_BELOW) * count / shape[axis]:
+        if mask is None:
+            dead = _dead_units(x, unit_axis, CPU_PIECE).item()
+        else:
+            active = _count_by_unit(mask.reshape(math.prod(shape[:axis]), shape[axis], -1))
+            dead = np.count_nonzero(active < DEAD_BELOW * (count // shape[axis])) / shape[axis]
     floor = (0.0 if low >= 0 else -1.0) + SATURATED_WITHIN
     if not (low >= -1 and high <= 1) or (low > floor and high < 1 - SATURATED_WITHIN):
         return dead, 0.0
     return dead, sum(_near_ends(piece, floor).item() for piece in pieces(x, CPU_PIECE)) / count
+
+
+def _nonzero_mask(flat: torch.Tensor) -> NDArray[np.bool_]:
+    """A cast is PyTorch's quickest comparison with zero, and NumPy counts faster. Good until the next call."""
+    return _scratch().view(torch.bool)[: len(flat)].copy_(flat).numpy()
+
+
+def _count_by_unit(mask: NDArray[np.bool_]) -> NDArray[Any]:
+    """Sums over the first and last of three axes. Most of the adding is in bytes, which is many times faster."""
+    ones, fold = mask.view(np.uint8), min(len(mask), 255)
+    whole = len(mask) // fold * fold
+    folded = ones[:whole].reshape(fold, -1, *mask.shape[1:]).sum(0, np.uint8)
+    return np.asarray(folded.sum((0, 2)) + ones[whole:].sum((0, 2)))
 
 
 def _scratch_like(x: torch.Tensor) -> torch.Tensor:

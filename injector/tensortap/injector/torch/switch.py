@@ -13,7 +13,9 @@ from tensortap.injector.torch import context
 from tensortap.injector.torch.discovery import is_loss_module
 from tensortap.injector.torch.models import Layer
 
-Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[nn.Module, Args, Kwargs], Any]
 Guard = Callable[..., Any]
 
 
@@ -22,7 +24,7 @@ def _unguarded(part: str, work: Callable[..., Any], *details: Any) -> Any:
 
 
 class Observer(Protocol):
-    def enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> None: ...
+    def enter(self, layer: Layer, args: Args, kwargs: Kwargs, /) -> None: ...
 
     def leave(self, layer: Layer, output: Any, /) -> None: ...
 
@@ -39,7 +41,7 @@ class Switch:
         self.run = run
         self.handler: Handler | None = None
 
-    def unwatched(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def unwatched(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         outer, self.handler = self.handler, None
         try:
             return self.run(module, *args, **kwargs)
@@ -49,8 +51,8 @@ class Switch:
     def watched(
         self,
         module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         observer: Observer,
         identify: Callable[[nn.Module], Layer | None],
         on_loss: Callable[[nn.Module, Any, Any], None] | None = None,
@@ -59,7 +61,7 @@ class Switch:
         """Runs a module, and shows the observer each known layer that runs in it."""
         thread, current = threading.get_ident(), None
 
-        def handle(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def handle(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
             nonlocal current
             ordinary = context.is_ordinary()
             if threading.get_ident() != thread or (not ordinary and context.is_tracing()):

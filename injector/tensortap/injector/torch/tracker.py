@@ -28,11 +28,9 @@ from tensortap.injector.torch.replay import CannotReplay, replaying
 from tensortap.injector.torch.routine import Routine
 from tensortap.injector.torch.scaling import Scaling
 from tensortap.injector.torch.shadow import Shadow
-from tensortap.injector.torch.switch import Guard, Switch
+from tensortap.injector.torch.switch import Args, Guard, Kwargs, Switch
 from tensortap.injector.torch.training import Training
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 _FORWARD, _LOSSES = "calls of models", "loss modules"
 
 
@@ -178,7 +176,10 @@ class Tracker:
     def _complete(self, call: Call, seen: Activations, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """Gets the activations that a watched call did not show, or says why they are absent."""
         inner = call.layer.module()
-        if seen.draft is None or inner is None or not (call.callee.compiled or seen.saw_no_layer_of(inner)):
+        if seen.draft is None or inner is None:
+            return
+        call.callee.shows_its_layers = not (call.callee.compiled or seen.saw_no_layer_of(inner))
+        if call.callee.shows_its_layers:
             return
         what = f"Activations inside {call.layer.stem}"
         if isinstance(inner, torch.jit.ScriptModule) or isinstance(module, nn.DataParallel):
