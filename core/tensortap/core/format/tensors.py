@@ -49,11 +49,13 @@ class HostTensor:
     """A C-contiguous copy that nobody else writes to. bfloat16 comes as 16-bit integers with the same bits.
 
     A sparse tensor has int64 `indices` of shape (sparse dimensions, rows), with no repeats, and one row of `data` each.
+    `word_sum` is the checksum, if the maker of the copy has worked it out.
     """
 
     dtype: str
     data: NDArray[Any]
     indices: NDArray[np.int64] | None = None
+    word_sum: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -75,9 +77,11 @@ def write_tensors(
         offset = len(head)
         for name in names:
             parts = [array.reshape(-1).view(np.uint8) for array in arrays[name].values()]
-            total = container.add_checksums(container.checksum(part.data) for part in parts) % _CHECKSUM_MODULUS
+            tensor = tensors[name]
+            sums = [container.checksum(part.data) for part in parts] if tensor.word_sum is None else [tensor.word_sum]
+            total = container.add_checksums(sums) % _CHECKSUM_MODULUS
             yield from parts
-            size, indices = tensors[name].nbytes, tensors[name].indices
+            size, indices = tensor.nbytes, tensor.indices
             locations[name] = (file, offset, size, total, *((0, 0) if indices is None else indices.shape[::-1]))
             offset += size
 

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,11 +33,7 @@ def is_worth_aligning(size: int) -> bool:
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
     """Memory that can be written with no copy, if it falls on a block's boundary in the file."""
     memory = np.empty(size + BLOCK, np.uint8)
-    return memory[-_address(memory) % BLOCK :][:size]
-
-
-def _address(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+    return memory[-memory.ctypes.data % BLOCK :][:size]
 
 
 class Staging:
@@ -58,7 +54,7 @@ class Staging:
             return
         buffer, ready, start, filled = self._buffer, [], 0, 0
         for piece in pieces:
-            if not filled % BLOCK and is_worth_aligning(len(piece)) and not _address(piece) % BLOCK:
+            if not filled % BLOCK and is_worth_aligning(len(piece)) and not piece.ctypes.data % BLOCK:
                 ready += [buffer[start:filled], piece]
                 start = filled
                 continue

@@ -135,7 +135,7 @@ class Recorder:
         if draft is not None and draft.readings:
             self.commit(Step(_TRAIN, number, total, draft, rows=rows), ops)
         elif not self._closed and (self._writer or rows):
-            (self._writer or self._open()).submit_rows((number, total, time.time(), rows))
+            (self._writer or self._open()).put((number, total, time.time(), rows), rows)
         return number
 
     def amend(self, number: int, draft: Draft, ops: TensorOps) -> None:

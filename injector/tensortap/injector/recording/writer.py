@@ -46,12 +46,10 @@ class Writer:
         size = 0
         for reading in step.draft.readings.values():
             size += _BYTES_PER_READING if reading.values is None else _BYTES_PER_READING + reading.values.nbytes
-        self._put(step, step.rows, size)
+        self.put(step, step.rows, size)
 
-    def submit_rows(self, step: RowStep) -> None:
-        self._put(step, step[3], 0)
-
-    def _put(self, step: Step | RowStep, rows: Sequence[Row], size: int) -> None:
+    def put(self, step: Step | RowStep, rows: Sequence[Row], size: int = 0) -> None:
+        """`size` is the bytes of whatever the step has besides its rows."""
         size += _BYTES_PER_READING
         for _, fields, elements in rows:
             size += _BYTES_PER_FIELD * len(fields) + (0 if elements is None else elements.nbytes)

@@ -158,13 +158,19 @@ def _copy(x: torch.Tensor) -> HostTensor:
     dtype = dtype_name(x.dtype)
     if x.is_sparse:
         return HostTensor(dtype, _to_host(x.values()), _to_host(x.indices()))
+    if x.is_cpu and is_worth_aligning(x.nbytes) and stored_dtype(dtype) == dtype:
+        # Summing the words here, on all cores and from the cache, is several times faster than in the writer.
+        words = torch.from_numpy(aligned_bytes(x.nbytes).view(np.int64))
+        copy = words.view(x.dtype).view(x.shape).copy_(x)
+        return HostTensor(dtype, _as_array(copy), None, int(words.sum().item()))
     return HostTensor(dtype, _to_host(x))
 
 
 def _to_host(x: torch.Tensor) -> NDArray[Any]:
     dtype = getattr(torch, stored_dtype(dtype_name(x.dtype)))
-    if x.is_cpu and is_worth_aligning(size := x.numel() * dtype.itemsize):
-        copy = torch.from_numpy(aligned_bytes(size)).view(dtype).view(x.shape).copy_(x)
-    else:
-        copy = torch.empty(x.shape, dtype=dtype, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=x.is_cuda)
-    return (copy.view(torch.int16) if dtype is torch.bfloat16 else copy).numpy()
+    copy = torch.empty(x.shape, dtype=dtype, device="cpu", pin_memory=x.is_cuda).copy_(x, non_blocking=x.is_cuda)
+    return _as_array(copy)
+
+
+def _as_array(copy: torch.Tensor) -> NDArray[Any]:
+    return (copy.view(torch.int16) if copy.dtype is torch.bfloat16 else copy).numpy()
