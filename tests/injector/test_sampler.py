@@ -28,6 +28,12 @@ def test_it_starts_dense_and_then_spends_most_of_its_budget_and_no_more(step_sec
     assert all(gap & (gap - 1) == 0 for gap in np.diff(late))
 
 
+def test_dear_samples_are_within_the_budget_soon_after_the_certain_ones():
+    picked = simulate(256, 0.1, lambda _: 0.02)
+    assert picked[:5].tolist() == [0, 1, 2, 4, 16]
+    assert len(picked) * 0.02 <= 0.02 * 256 * 0.1
+
+
 def test_one_slow_sample_does_not_thin_the_schedule():
     steady = simulate(4000, 0.1, lambda _: 0.01)
     assert len(simulate(4000, 0.1, lambda step: 5.0 if step == 1024 else 0.01)) >= 0.98 * len(steady)

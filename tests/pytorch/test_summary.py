@@ -5,8 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
-from tensortap.core.statistics import STATISTICS, derive, fields_of, groups_for, summarize
+from tensortap.core.format.tensors import LOCATION_FIELDS, read_tensor, write_tensors
+from tensortap.core.statistics import STATISTICS, derive, fields_of, groups_for, moments_of_runs, summarize
+from tensortap.core.stores import FolderStore
+from tensortap.core.stores.direct import Staging
 from tensortap.injector.recording.draft import Deferred, numbers_of
 from tensortap.injector.recording.selection import Form
 from tensortap.injector.torch import summary
@@ -85,3 +89,40 @@ def test_the_device_path_never_looks_at_a_value():
     """Looking would mean waiting for a GPU. A meta tensor raises when anything does."""
     counts, rows = summary.on_device(torch.empty(40, 30, device="meta"), GROUPS, -1)
     assert (counts, rows.shape) == ([1200], (len(fields_of(GROUPS)),))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((700, 12), -1), ((300, 5, 3), 1), ((4, 600), 0)])
+def test_dead_units_are_counted_in_batches_of_more_than_a_byte_can_count(shape, axis):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).abs()
+    x.movedim(axis, 0)[1] = -0.0
+    x.movedim(axis, 0)[2, 1:] = 0
+    groups = ("moments", "zeros", "units")
+    np.testing.assert_array_equal(read(TorchOps(), x, groups, axis)[-3:], summarize(x.numpy(), groups, axis)[-3:])
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(parts=st.lists(tensors().filter(torch.numel), min_size=1, max_size=4))
+def test_moments_of_tensors_that_lie_end_to_end(parts):
+    parts = [part.double().numpy().ravel() for part in parts]
+    line = np.concatenate(parts)
+    for part, found in zip(parts, moments_of_runs(np.array([line, line]), list(map(len, parts))), strict=True):
+        expected = summarize(part, ["moments"])
+        scale = np.abs(part[np.isfinite(part)]).max(initial=0)
+        np.testing.assert_allclose(found, [expected, expected], 1e-9, 1e-12 * max(scale, scale**2))
+
+
+def test_large_and_small_copies_share_a_file_that_safetensors_opens(tmp_path):
+    shapes = {"odd": (3,), "blocks": (1024,), "large": (512, 600), "large_odd": (999, 701), "next": (64, 1024)}
+    originals = {
+        f"{name} {dtype}": (torch.randn(shape) * 9).to(dtype).t()
+        for name, shape in shapes.items()
+        for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+    }
+    copies = {name: TorchOps().read(x, Form(full=True), -1).values for name, x in originals.items()}
+    store = FolderStore(str(tmp_path))
+    places = write_tensors(store, "file", 1, copies, Staging())
+    by_library = load_file(tmp_path / "file")
+    for (name, x), place in zip(originals.items(), places, strict=True):
+        assert torch.equal(by_library[name], x)
+        ours = read_tensor(store, "file", copies[name].dtype, x.shape, dict(zip(LOCATION_FIELDS, place, strict=True)))
+        np.testing.assert_array_equal(ours, x.double().numpy())

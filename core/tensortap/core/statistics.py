@@ -163,9 +163,8 @@ def moments_of_runs(table: Floats, sizes: Sequence[int]) -> Floats:
         finite = np.isfinite(totals).all()
         counts = [np.zeros_like(totals) if finite else each(np.add, test(table)) for test in (np.isnan, np.isinf)]
         squares = spread + totals * totals / sizes if finite else each(np.add, np.square(table))
-        return np.array([each(np.minimum, table), each(np.maximum, table), totals, squares, spread, *counts]).transpose(
-            2, 1, 0
-        )
+        ends = each(np.minimum, table), each(np.maximum, table)
+        return np.array([*ends, totals, squares, spread, *counts]).T
 
 
 def merge_shards(shards: Sequence[Fields]) -> dict[str, Floats]:

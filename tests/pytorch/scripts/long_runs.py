@@ -30,7 +30,7 @@ def _train(truth, before=None, between=None, spoil=None):
         optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
         x, y = batch(2)
         optimizer.zero_grad()
-        loss = criterion(model(x), y)
+        loss = criterion(output := model(x), y)
         loss = spoil(loss, model) if step == ODD and spoil else loss
         loss.backward()
         if step == ODD and between:
@@ -39,6 +39,12 @@ def _train(truth, before=None, between=None, spoil=None):
         truth.put("scalar/learning_rate", step, 0.1 / (step + 1))
         truth.put("gradient/Net_fc2.bias", step, model.fc2.bias.grad)
         truth.put("Net_fc2.bias", step, model.fc2.bias)
+        if step % 4 == 1:
+            truth.put("gradient/Net_fc1.bias", step, model.fc1.bias.grad)
+            truth.put("Net_fc1.bias", step, model.fc1.bias)
+            truth.put("Net_spare.weight", step, model.spare.weight)
+            truth.put("fc1_input_0", step, x)
+            truth.put("Net_output_0", step, output)
         nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=False)
         optimizer.step()
     truth.models.append(model)
@@ -78,6 +84,10 @@ def evaluation_that_looks_like_training(truth):
         truth.put(LOSS, 0, nn.CrossEntropyLoss()(output, y), "EVAL")
 
     _train(truth, before=evaluate)
+
+
+def a_parameter_changes_type(truth):
+    _train(truth, before=lambda model: model.spare.double())
 
 
 def nan_in_forward(truth):

@@ -10,7 +10,7 @@ import torch
 
 from tensortap.core.statistics import GROUPS
 from tensortap.injector.recording.draft import Draft
-from tensortap.injector.recording.rows import Layout, Row
+from tensortap.injector.recording.rows import Layout, Place, Row
 from tensortap.injector.recording.selection import Form
 from tensortap.injector.torch.models import Parameter
 from tensortap.injector.torch.plain import ORDINARY
@@ -20,7 +20,7 @@ from tensortap.injector.torch.summary import CPU_PIECE, cpu_moments
 _MOST_PACKED = 2048
 _MOMENTS = Form(("moments",))
 _SUMS = slice(GROUPS["moments"].index("sum"), None, len(GROUPS["moments"]))
-_flatten = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
+_flatten = torch._C._nn.flatten_dense_tensors
 
 
 class Moments:
@@ -34,7 +34,8 @@ class Moments:
     def __init__(self, draft: Draft, parameters: Iterable[Parameter], gradients: bool) -> None:
         self._gradients = gradients
         self.rest: list[Parameter] = []
-        large, small = [], []
+        large: list[tuple[torch.Tensor, Place]] = []
+        small: list[tuple[torch.Tensor, Place]] = []
         for parameter in parameters:
             x, slot = (parameter.tensor.grad, parameter.gradient) if gradients else (parameter.tensor, parameter.weight)
             if (form := draft.form(slot)) is None:

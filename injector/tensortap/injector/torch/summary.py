@@ -130,7 +130,7 @@ def _cpu_units(
 
 def _nonzero_mask(flat: torch.Tensor) -> NDArray[np.bool_]:
     """A cast is PyTorch's quickest comparison with zero, and NumPy counts faster. Good until the next call."""
-    return _scratch().view(torch.bool)[: len(flat)].copy_(flat).numpy()
+    return _scratch_like(flat).view(torch.bool)[: len(flat)].copy_(flat).numpy()
 
 
 def _count_by_unit(mask: NDArray[np.bool_]) -> NDArray[Any]:
