@@ -1,3 +1,4 @@
 from tensortap.trials import no_refresh, refresh
+from tensortap.trials.text import parse_bool, parse_list_from_str
 
-__all__ = ["no_refresh", "refresh"]
+__all__ = ["no_refresh", "parse_bool", "parse_list_from_str", "refresh"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 from tensortap.core.modes import ModeKeys
 
@@ -43,12 +44,40 @@ class TrialNotFound(TensortapError, FileNotFoundError):
     """There is no trial at a path."""
 
 
+class SMDebugTypeError(TensortapError, TypeError):
+    """An argument of one of smdebug's interfaces has the wrong type."""
+
+
+class SMDebugRuntimeError(TensortapError, RuntimeError):
+    """For programs written against smdebug to raise and catch."""
+
+
+class SMDebugNotImplementedError(TensortapError, NotImplementedError):
+    """A part of smdebug that tensortap lacks."""
+
+
 class TensorUnavailable(TensortapError, LookupError):
-    """The trial has no tensor of that name."""
+    """The trial has no tensor of that name. A rule may raise it with only the name."""
+
+    def __init__(self, message: str = "", *, tname: str = "") -> None:
+        super().__init__(message or tname)
+        self.tname = tname or message
 
 
 class TensorUnavailableForStep(TensortapError, LookupError):
     """The step was saved, but not this tensor, or not in the form asked for."""
+
+    def __init__(
+        self,
+        message: str = "",
+        step: int | None = None,
+        mode: ModeKeys = ModeKeys.GLOBAL,
+        has_reductions: bool = False,
+        *,
+        tname: str = "",
+    ) -> None:
+        super().__init__(message or tname)
+        self.tname, self.step, self.mode, self.has_reductions = tname or message, step, mode, has_reductions
 
 
 class ShapeUnavailableForStep(TensorUnavailableForStep):
@@ -58,11 +87,19 @@ class ShapeUnavailableForStep(TensorUnavailableForStep):
 class InvalidWorker(TensortapError, LookupError):
     """The trial has no such worker."""
 
+    def __init__(self, message: str = "", *, worker: str = "") -> None:
+        super().__init__(message or worker)
+        self.worker = worker or message
+
 
 class _StepError(TensortapError, LookupError):
-    def __init__(self, message: str, step: int = 0, mode: ModeKeys = ModeKeys.GLOBAL) -> None:
-        super().__init__(message)
-        self.step, self.mode = step, mode
+    """It takes a message, a step, a mode and the last saved step; or, as in smdebug, all but the message."""
+
+    def __init__(self, *given: Any, step: int = 0, mode: ModeKeys = ModeKeys.GLOBAL, last_step: int = -1) -> None:
+        message, details = (given[0], given[1:]) if given and isinstance(given[0], str) else ("", given)
+        values: list[Any] = [*details, *(step, mode, last_step)[len(details) :]]
+        self.step, self.mode, self.last_step = values
+        super().__init__(message or f"{self.__doc__} It is {self.mode.name} step {self.step}.")
 
 
 class StepUnavailable(_StepError):
@@ -75,3 +112,29 @@ class StepNotYetAvailable(_StepError):
 
 class NoMoreData(_StepError):
     """The job ended before the step."""
+
+
+class NoMoreProfilerData(TensortapError):
+    """Ends `invoke_rule` quietly. There is no profiler, so only a rule raises it."""
+
+
+class RuleEvaluationConditionMet(TensortapError):
+    """A rule fired. With `end_of_rule`, it is not invoked again."""
+
+    def __init__(self, rule_name: str, step: int, end_of_rule: bool = False) -> None:
+        super().__init__(rule_name, step, end_of_rule)
+        self.rule_name, self.step, self.end_of_rule = rule_name, step, end_of_rule
+
+    def __str__(self) -> str:
+        return f"The condition of the rule {self.rule_name} is met at step {self.step}."
+
+
+class InsufficientInformationForRuleInvocation(TensortapError):
+    """A rule lacks what it needs."""
+
+    def __init__(self, rule_name: str, message: str) -> None:
+        super().__init__(rule_name, message)
+        self.rule_name, self.message = rule_name, message
+
+    def __str__(self) -> str:
+        return f"The rule {self.rule_name} lacks what it needs: {self.message}"

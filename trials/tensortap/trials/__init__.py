@@ -7,14 +7,16 @@ from tensortap.trials.incident import Incident
 from tensortap.trials.rules import Finding
 from tensortap.trials.tensor import Tensor
 from tensortap.trials.timeline import StepState
-from tensortap.trials.trial import Trial, create_trial, no_refresh, refresh
+from tensortap.trials.trial import LocalTrial, S3Trial, Trial, create_trial, no_refresh, refresh
 
 __all__ = [
     "Diagnosis",
     "Finding",
     "Gap",
     "Incident",
+    "LocalTrial",
     "ModeKeys",
+    "S3Trial",
     "StepState",
     "Tensor",
     "Trial",

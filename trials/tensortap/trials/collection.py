@@ -4,37 +4,67 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from tensortap.trials.view import View
+from tensortap.core.modes import ModeKeys
+from tensortap.core.statistics import HISTOGRAM
+from tensortap.trials.timeline import as_mode
+
+_NORMS = ("l1", "l2")
+
+
+class Schedules(dict[str, Mapping[str, Any]]):
+    """Each mode's schedule, by the mode's name. It also reads like smdebug's `SaveConfig`."""
+
+    def get_save_config(self, mode: ModeKeys) -> SimpleNamespace:
+        return SimpleNamespace(**self[as_mode(mode).name])
+
+    @property
+    def mode_save_configs(self) -> dict[ModeKeys, SimpleNamespace]:
+        return {mode: self.get_save_config(mode) for mode in ModeKeys if mode.name in self}
 
 
 @dataclass(frozen=True)
 class SavedCollection:
-    """`save_config` has each mode's schedule, by the mode's name."""
-
     name: str
     tensor_names: frozenset[str]
     include_regex: tuple[str, ...]
     reductions: tuple[str, ...]
-    save_config: Mapping[str, Mapping[str, Any]]
+    save_config: Schedules
+    save_raw_tensor: bool = False
+    save_shape: bool = True
 
-
-def saved_collections(view: View) -> dict[str, SavedCollection]:
-    started = next((worker.listing.stream for worker in view.workers if worker.listing.started), None)
-    configured = view.marker(started.start_key).get("collections", []) if started else []
-    members: dict[str, set[str]] = {entry["name"]: set() for entry in configured}
-    for name, listed in view.catalogue.items():
-        for collection in listed.collections:
-            members.setdefault(collection, set()).add(name)
-    entries = {entry["name"]: entry for entry in reversed(configured)}
-    return {
-        name: SavedCollection(
+    @classmethod
+    def described(cls, name: str, members: frozenset[str], entry: Mapping[str, Any]) -> SavedCollection:
+        """`entry` is as a start marker has it, or empty for a collection that the config did not name."""
+        return cls(
             name,
-            frozenset(names),
-            tuple(entries.get(name, {}).get("include_regex", ())),
-            tuple(entries.get(name, {}).get("reductions", ())),
-            entries.get(name, {}).get("save_config", {}),
+            members,
+            tuple(entry.get("include_regex", ())),
+            tuple(entry.get("reductions", ())),
+            Schedules(entry.get("save_config", {})),
+            entry.get("save_raw_tensor", False),
+            entry.get("save_shape", True),
         )
-        for name, names in members.items()
-    }
+
+    def has_tensor_name(self, tname: str) -> bool:
+        return tname in self.tensor_names
+
+    @property
+    def save_histogram(self) -> bool:
+        return HISTOGRAM in self.reductions
+
+    @property
+    def reduction_config(self) -> SimpleNamespace:
+        """With the attributes of smdebug's `ReductionConfig`."""
+        plain = [name for name in self.reductions if not name.startswith("abs_") and name != HISTOGRAM]
+        absolute = [name.removeprefix("abs_") for name in self.reductions if name.startswith("abs_")]
+        return SimpleNamespace(
+            reductions=[name for name in plain if name not in _NORMS],
+            abs_reductions=[name for name in absolute if name not in _NORMS],
+            norms=[name for name in plain if name in _NORMS],
+            abs_norms=[name for name in absolute if name in _NORMS],
+            save_raw_tensor=self.save_raw_tensor,
+            save_shape=self.save_shape,
+        )

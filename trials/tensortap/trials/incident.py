@@ -12,8 +12,8 @@ from tensortap.core.errors import TensorUnavailable, did_you_mean
 from tensortap.core.modes import ModeKeys
 from tensortap.trials.index import Index
 from tensortap.trials.records import has_values
+from tensortap.trials.snapshot import Snapshot
 from tensortap.trials.timeline import key_of
-from tensortap.trials.view import View
 
 STAGES = ("input", "forward", "loss", "backward", "update")
 Arrays = dict[str, NDArray[Any]]
@@ -79,13 +79,12 @@ class Incident:
             raise TensorUnavailable(f"The incident's {part} could not be saved. {self.missing[part]}")
         prefix, key = f"incident/{folder}", key_of(ModeKeys.TRAIN, self._saved_at)
 
-        def read(view: View) -> Arrays:
-            (worker,) = view.sources("", self.worker)
+        def read(view: Snapshot) -> Arrays:
             return {
                 name.removeprefix(prefix): records.value(row, view.store)
-                for name in worker.columns
+                for name in view.catalogue
                 if name.startswith(prefix)
-                for records in view.records(name, worker, has_values)
+                for records in view.records(name, self.worker, has_values)
                 if (row := records.row(key)) is not None
             }
 

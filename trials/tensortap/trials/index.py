@@ -1,7 +1,8 @@
-"""Lists a trial's index, and keeps a view of it up to date while the job runs."""
+"""Lists a trial's index, and keeps a snapshot of it up to date while the job runs."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,32 +17,45 @@ from tensortap.core.format.keys import INDEX, StreamListing, parse_index
 from tensortap.core.stores import Store
 from tensortap.trials.attempts import group_attempts
 from tensortap.trials.cache import CachedReads
+from tensortap.trials.legacy import is_legacy, legacy_snapshot
+from tensortap.trials.snapshot import Snapshot
 from tensortap.trials.timeline import StepRange
 from tensortap.trials.view import View
 
 Result = TypeVar("Result")
 _REFRESH_SECONDS = 0.2
+#: smdebug's trials have an object for each step, so a listing can be slow. It gets this share of a reader's time.
+_LISTING_SHARE = 0.2
 _MOST_RETRIES = 5
 
 
+def holds_trial(store: Store) -> bool:
+    sizes = store.list(INDEX)
+    return bool(parse_index(sizes)) or is_legacy(store, sizes)
+
+
 class Index:
+    """Attributes:
+    follows: Whether reading looks for new steps first.
+    patience: The most seconds that anyone may wait for a step.
+    """
+
     def __init__(self, store: Store, attempt: int, within: StepRange | None) -> None:
         self.store, self.reads, self.within = store, CachedReads(store), within
-        self.follows = True
+        self.follows, self.patience = True, math.inf
         self.attempts = 0
-        self._attempt, self._listed_at = attempt, 0.0
-        self._view = self._list(None)
-        if started := next(
-            (one for one in (*self._view.attempt.workers, *self._view.attempt.hosts) if one.started), None
-        ):
-            self._view.marker(started.stream.start_key)  # refuses a newer format at once
+        self._attempt, self._stale_at = attempt, 0.0
+        self._view = view = self._list(None)
+        if isinstance(view, View):
+            for started in [one for one in (*view.attempt.workers, *view.attempt.hosts) if one.started][:1]:
+                view.marker(started.stream.start_key)  # refuses a newer format at once
 
     def refresh(self) -> None:
         self._view = self._list(self._view)
 
-    def read(self, work: Callable[[View], Result]) -> Result:
+    def read(self, work: Callable[[Snapshot], Result]) -> Result:
         """A live job may merge a segment away between our listing and our read. The next listing has its successor."""
-        if self.follows and not self._view.has_ended and time.monotonic() - self._listed_at > _REFRESH_SECONDS:
+        if self.follows and not self._view.has_ended and time.monotonic() > self._stale_at:
             self.refresh()
         for _ in range(_MOST_RETRIES):
             try:
@@ -53,7 +67,9 @@ class Index:
                     raise
         return work(self._view)
 
-    def _list(self, earlier: View | None) -> View:
+    def _list(self, earlier: Snapshot | None) -> Snapshot:
+        """What smdebug wrote to the path is the first attempt."""
+        began = time.monotonic()
         known = {one.stream: one.segments[-1].last for one in parse_index(self.reads.sizes) if one.segments}
         for _ in range(_MOST_RETRIES):
             sizes = self.store.list(INDEX)
@@ -61,13 +77,18 @@ class Index:
             # A listing is no snapshot: it can miss a merged segment and also the ones that it replaces.
             if all(_is_unbroken(one, known.get(one.stream, -1)) for one in listings):
                 break
-        attempts = group_attempts(listings)
+        attempts = [*[None] * is_legacy(self.store, sizes), *group_attempts(listings)]
         if not attempts:
             raise _no_trial(self.store, bool(sizes))
         if not -len(attempts) <= self._attempt < len(attempts):
             raise ConfigError(f"{self.store.location} has {len(attempts)} attempts, from 0; not {self._attempt}.")
-        self.reads.sizes, self.attempts, self._listed_at = sizes, len(attempts), time.monotonic()
-        return View(self.store, self.reads, attempts[self._attempt], self.within, earlier)
+        self.reads.sizes, self.attempts = sizes, len(attempts)
+        if (attempt := attempts[self._attempt]) is not None:
+            self._stale_at = time.monotonic() + _REFRESH_SECONDS
+            return View(self.store, self.reads, attempt, self.within, earlier if isinstance(earlier, View) else None)
+        view = legacy_snapshot(self.store, sizes, self.within, earlier)
+        self._stale_at = time.monotonic() + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LISTING_SHARE)
+        return view
 
 
 def _is_unbroken(listing: StreamListing, known_last: int) -> bool:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.core.format.segment import Column
-from tensortap.core.statistics import ALIASES, STATISTICS, Fields, Floats, fields_of, summarize
+from tensortap.core.statistics import ALIASES, HISTOGRAM, STATISTICS, Fields, Floats, derive, fields_of
 from tensortap.core.stores import Store
 from tensortap.trials.cache import in_parallel
-from tensortap.trials.records import Records, has_values
+from tensortap.trials.records import TEXT, Records, has_shape, has_values
 
 VALUE = "value"
 
@@ -25,31 +23,42 @@ def statistic_named(name: str, absolute: bool = False) -> str:
     return word
 
 
-def stores(column: Column, groups: Sequence[str]) -> bool:
-    return set(fields_of(groups)) <= set(column.fields)
+def as_given(statistic: str) -> str:
+    """The field of a statistic that was stored as such, as smdebug did, and not as what it is derived from."""
+    return f"={statistic}"
 
 
-def can_give(column: Column, groups: Sequence[str]) -> bool:
-    return stores(column, groups) or (has_values(column) and "update" not in groups)
+def groups_of(statistic: str) -> tuple[str, ...]:
+    return (statistic,) if statistic in (VALUE, HISTOGRAM) else STATISTICS[statistic].groups
 
 
-def fields_for(records: Records, groups: Sequence[str], store: Store) -> Fields:
-    if stores(records.column, groups):
+def stores(column: Column, statistic: str) -> bool:
+    if as_given(statistic) in column.fields:
+        return True
+    return has_shape(column) and set(fields_of(groups_of(statistic))) <= set(column.fields)
+
+
+def can_give(column: Column, statistic: str) -> bool:
+    computable = has_values(column) and column.dtype != TEXT and "update" not in groups_of(statistic)
+    return computable or stores(column, statistic)
+
+
+def derived(statistic: str, fields: Fields) -> Floats:
+    if as_given(statistic) in fields:
+        return fields[as_given(statistic)]
+    return fields[VALUE] if statistic == VALUE else derive(statistic, fields)
+
+
+def fields_for(records: Records, statistic: str, store: Store) -> Fields:
+    groups = groups_of(statistic)
+    if stores(records.column, statistic):
         return records.fields
     if VALUE in records.fields and groups == ("moments",):
         return {**records.fields, **_moments_of_scalars(records.fields[VALUE])}
-
-    def summarized(row: int) -> list[float]:
-        value = records.value(row, store)
-        if groups != (VALUE,):
-            return summarize(value, groups, 1 if value.ndim > 3 else -1)
-        if value.size != 1:
-            raise ConfigError(f"{records.column.name} has shape {value.shape}. Name a statistic, as in series('mean').")
-        return [float(value.item())]
-
+    groups = ("moments", HISTOGRAM) if statistic == HISTOGRAM else groups
+    rows = in_parallel(lambda row: records.summary(row, groups, store), range(len(records.keys)), store)
     names = fields_of(groups)
-    table: Floats = np.array(in_parallel(summarized, range(len(records.keys)), store)).reshape(-1, len(names))
-    return {**records.fields, **dict(zip(names, table.T, strict=True))}
+    return {**records.fields, **dict(zip(names, np.array(rows).reshape(-1, len(names)).T, strict=True))}
 
 
 def _moments_of_scalars(x: Floats) -> Fields:

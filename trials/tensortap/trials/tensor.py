@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +11,18 @@ from tensortap.core.errors import ShapeUnavailableForStep, TensorUnavailableForS
 from tensortap.core.format.segment import Column
 from tensortap.core.kinds import TensorInfo
 from tensortap.core.modes import ModeKeys
-from tensortap.core.statistics import BIN_FIELDS, HISTOGRAM, STATISTICS, Fields, Floats, derive
+from tensortap.core.statistics import BIN_FIELDS, HISTOGRAM, Fields, Floats
 from tensortap.trials.cache import in_parallel
-from tensortap.trials.index import Index
-from tensortap.trials.records import Records, has_values
-from tensortap.trials.series import VALUE, can_give, fields_for, statistic_named, stores
+from tensortap.trials.records import Records, has_shape, has_values
+from tensortap.trials.series import VALUE, can_give, derived, fields_for, statistic_named, stores
+from tensortap.trials.snapshot import Snapshot, Wanted
 from tensortap.trials.timeline import Ints, as_mode
-from tensortap.trials.view import View
+
+if TYPE_CHECKING:
+    from tensortap.trials.trial import Trial
 
 GLOBAL = ModeKeys.GLOBAL
-Wanted = Callable[[Column], bool]
+_SETTINGS = {"values": "set save_raw_tensor", VALUE: "set save_raw_tensor", "shape": "set save_shape"}
 
 
 def _any(column: Column) -> bool:
@@ -31,8 +32,8 @@ def _any(column: Column) -> bool:
 class Tensor:
     """Nothing is read until it is asked for. With no `worker`, the first worker that has the data answers."""
 
-    def __init__(self, name: str, index: Index) -> None:
-        self.name, self._index = name, index
+    def __init__(self, name: str, trial: Trial) -> None:
+        self.name, self.trial, self._index = name, trial, trial._index
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r})"
@@ -58,19 +59,19 @@ class Tensor:
     def statistics(self) -> tuple[str, ...]:
         """Those that the config asked for and that were saved."""
 
-        def saved(view: View) -> tuple[str, ...]:
+        def saved(view: Snapshot) -> tuple[str, ...]:
             columns, asked = view.columns(self.name), view.catalogue[self.name].statistics
-            return tuple(name for name in asked if any(stores(column, _groups(name)) for column in columns))
+            return tuple(name for name in asked if any(stores(column, name) for column in columns))
 
         return self._index.read(saved)
 
     def has_statistic(self, statistic: str) -> bool:
-        """Whether `series` can give it, from what was stored or from the values."""
-        groups = _groups(statistic_named(statistic))
-        return self._index.read(lambda view: any(can_give(column, groups) for column in view.columns(self.name)))
+        """Whether `series` or `histogram` can give it, from what was stored or from the values."""
+        statistic = HISTOGRAM if statistic == HISTOGRAM else statistic_named(statistic)
+        return self._index.read(lambda view: any(can_give(column, statistic) for column in view.columns(self.name)))
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
-        def steps(view: View) -> list[int]:
+        def steps(view: Snapshot) -> list[int]:
             found = [r.keys for worker in view.sources(self.name, None) for r in view.records(self.name, worker, _any)]
             numbers = view.timeline.select(np.concatenate([np.empty(0, np.int64), *found]), mode)[0]
             return list((numbers if show_incomplete_steps else numbers[numbers < view.complete_below(mode)]).tolist())
@@ -84,24 +85,24 @@ class Tensor:
         return steps[-n:] if n else steps
 
     def workers(self, step_num: int, mode: ModeKeys = GLOBAL) -> list[str]:
-        def workers(view: View) -> list[str]:
+        def workers(view: Snapshot) -> list[str]:
             key = view.key(step_num, as_mode(mode))
             return [
-                worker.name
+                worker
                 for worker in view.sources(self.name, None)
-                if any(records.row(key) is not None for records in worker.records(self.name, _any))
+                if any(records.row(key) is not None for records in view.own_records(self.name, worker, _any))
             ]
 
         return self._index.read(workers)
 
     def value(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> NDArray[Any]:
-        def value(view: View) -> NDArray[Any]:
+        def value(view: Snapshot) -> NDArray[Any]:
             return self._at(view, step_num, mode, worker, has_values, "values")[0].value(0, view.store)
 
         return self._index.read(value)
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
-        def values(view: View) -> dict[int, NDArray[Any]]:
+        def values(view: Snapshot) -> dict[int, NDArray[Any]]:
             places: dict[int, tuple[Records, int]] = {}
             for records, steps in self._over(view, mode, worker, has_values, "values"):
                 places.update({step: (records, row) for row, step in enumerate(steps.tolist())})
@@ -115,15 +116,15 @@ class Tensor:
 
     def shape(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[int, ...]:
         try:
-            return self._index.read(lambda view: self._at(view, step_num, mode, worker, _any, "shape")[0].shape(0))
+            return self._index.read(lambda view: self._at(view, step_num, mode, worker, has_shape, "shape")[0].shape(0))
         except TensorUnavailableForStep as error:
-            raise ShapeUnavailableForStep(*error.args) from None
+            raise ShapeUnavailableForStep(str(error), tname=self.name, step=step_num, mode=error.mode) from None
 
     def reduction_value(
         self, step_num: int, reduction_name: str, mode: ModeKeys = GLOBAL, worker: str | None = None, abs: bool = False
     ) -> float:
         statistic = statistic_named(reduction_name, abs)
-        return float(_derived(statistic, self._fields_at(step_num, mode, worker, statistic))[0])
+        return np.float64(derived(statistic, self._fields_at(step_num, mode, worker, statistic))[0])
 
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -131,10 +132,10 @@ class Tensor:
         """The statistics saved at a step, by name and by whether they are of the absolute values."""
         found = self._index.read(lambda view: self._at(view, step_num, mode, worker, _any, "statistics"))
         return {
-            (name.removeprefix("abs_"), name.startswith("abs_")): float(derive(name, records.fields)[0])
+            (name.removeprefix("abs_"), name.startswith("abs_")): np.float64(derived(name, records.fields)[0])
             for name in self.statistics
             for records in found
-            if name != HISTOGRAM and stores(records.column, _groups(name))
+            if name != HISTOGRAM and stores(records.column, name)
         }
 
     def histogram(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[Ints, Floats]:
@@ -146,28 +147,29 @@ class Tensor:
     def series(self, statistic: str = VALUE, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[Ints, Floats]:
         """The steps at which a statistic is known, and its value at each. `"value"` is for scalars, such as losses."""
         statistic = statistic_named(statistic)
-        groups = _groups(statistic)
+        parts = self._fields_over(statistic, mode, worker)
+        steps = np.concatenate([np.empty(0, np.int64), *(steps for steps, _ in parts)])
+        order = np.argsort(steps, kind="stable")
+        return steps[order], np.concatenate([np.empty(0), *(derived(statistic, fields) for _, fields in parts)])[order]
 
-        def series(view: View) -> tuple[Ints, Floats]:
-            parts = self._over(view, mode, worker, lambda column: can_give(column, groups), statistic, groups)
-            steps = np.concatenate([np.empty(0, np.int64), *(steps for _, steps in parts)])
-            values = [_derived(statistic, fields_for(records, groups, view.store)) for records, _ in parts]
-            order = np.argsort(steps, kind="stable")
-            return steps[order], np.concatenate([np.empty(0), *values])[order]
+    def _fields_over(self, statistic: str, mode: ModeKeys, worker: str | None) -> list[tuple[Ints, Fields]]:
+        """Runs of steps, each with the fields that give the statistic there."""
 
-        return self._index.read(series)
+        def fields(view: Snapshot) -> list[tuple[Ints, Fields]]:
+            parts = self._over(view, mode, worker, lambda column: can_give(column, statistic), statistic, statistic)
+            return [(steps, fields_for(records, statistic, view.store)) for records, steps in parts]
+
+        return self._index.read(fields)
 
     def _fields_at(self, step: int, mode: ModeKeys, worker: str | None, statistic: str) -> Fields:
-        groups = _groups(statistic)
-
-        def fields(view: View) -> Fields:
-            found = self._at(view, step, mode, worker, lambda column: can_give(column, groups), statistic)
-            return fields_for(max(found, key=lambda records: stores(records.column, groups)), groups, view.store)
+        def fields(view: Snapshot) -> Fields:
+            found = self._at(view, step, mode, worker, lambda column: can_give(column, statistic), statistic)
+            return fields_for(max(found, key=lambda records: stores(records.column, statistic)), statistic, view.store)
 
         return self._index.read(fields)
 
     def _at(
-        self, view: View, step: int, mode: ModeKeys, worker: str | None, wanted: Wanted, what: str
+        self, view: Snapshot, step: int, mode: ModeKeys, worker: str | None, wanted: Wanted, what: str
     ) -> list[Records]:
         """One worker's records at a step, each cut down to that row."""
         mode = as_mode(mode)
@@ -178,19 +180,21 @@ class Tensor:
             if here := [records.take(np.array([row])) for records in found if (row := records.row(key)) is not None]:
                 return here
             keys += [records.keys for records in found]
-        self._require(view, wanted, what)
+        view.refuse_if_damaged(step, mode)
+        self._require(view, wanted, what, step, mode)
         hint = view.hint(view.timeline.select(np.concatenate(keys), mode)[0], step, mode)
         by = f" by {worker}" if worker else ""
         raise TensorUnavailableForStep(
-            f"{self.name} was not saved{by} at {mode.name} step {step} with its {what}.{hint}"
+            f"{self.name} was not saved{by} at {mode.name} step {step} with its {what}.{hint}",
+            **self._about(view, step, mode),
         )
 
     def _over(
-        self, view: View, mode: ModeKeys, worker: str | None, wanted: Wanted, what: str, prefer: Sequence[str] = ()
+        self, view: Snapshot, mode: ModeKeys, worker: str | None, wanted: Wanted, what: str, prefer: str = "count"
     ) -> list[tuple[Records, Ints]]:
         """One worker's records in a mode, with their step numbers, and no step twice."""
         mode, sources = as_mode(mode), view.sources(self.name, worker)
-        self._require(view, wanted, what)
+        self._require(view, wanted, what, None, mode)
         for source in sources:
             parts, taken = [], np.empty(0, np.int64)
             for records in sorted(view.records(self.name, source, wanted), key=lambda r: not stores(r.column, prefer)):
@@ -202,19 +206,16 @@ class Tensor:
                 return parts
         return []
 
-    def _require(self, view: View, wanted: Wanted, what: str) -> None:
+    def _require(self, view: Snapshot, wanted: Wanted, what: str, step: int | None, mode: ModeKeys) -> None:
         if not any(map(wanted, view.columns(self.name))):
             saved = ", ".join(view.catalogue[self.name].statistics) or "its shape"
-            fix = "set save_raw_tensor" if what in ("values", VALUE) else f"add {what} to the reductions"
+            fix = _SETTINGS.get(what, f"add {what} to the reductions")
             raise TensorUnavailableForStep(
                 f"{self.name} was saved without its {what}. It has {saved}: see series() and reduction_value(). "
-                f"To get more, {fix} in a collection that holds it."
+                f"To get more, {fix} in a collection that holds it.",
+                **self._about(view, step, mode),
             )
 
-
-def _groups(statistic: str) -> tuple[str, ...]:
-    return (statistic,) if statistic in (VALUE, HISTOGRAM) else STATISTICS[statistic].groups
-
-
-def _derived(statistic: str, fields: Fields) -> Floats:
-    return fields[VALUE] if statistic == VALUE else derive(statistic, fields)
+    def _about(self, view: Snapshot, step: int | None, mode: ModeKeys) -> dict[str, Any]:
+        has_reductions = bool(view.catalogue[self.name].statistics)
+        return {"tname": self.name, "step": step, "mode": mode, "has_reductions": has_reductions}

@@ -44,6 +44,10 @@ def key_of(mode: ModeKeys, step: int) -> int:
     return mode.value << _STEP_BITS | step
 
 
+def modes_of(keys: Ints) -> Ints:
+    return keys >> _STEP_BITS
+
+
 def unpack(key: int) -> tuple[ModeKeys, int]:
     return ModeKeys(key >> _STEP_BITS), key & _STEP_MASK
 
@@ -59,15 +63,15 @@ class Timeline:
         self.globals = table[rows, 2].astype(np.int64)
         self.times, self.skipped = table[rows, 3], table[rows, 4] != 0
         by_arrival = np.argsort(rows)
-        self._numbers, first = np.unique(self.globals[by_arrival], return_index=True)
+        self.global_steps, first = np.unique(self.globals[by_arrival], return_index=True)
         self._keys_by_number = self.keys[by_arrival][first]
 
     def modes(self) -> list[ModeKeys]:
-        return [ModeKeys(value) for value in np.unique(self.keys >> _STEP_BITS).tolist()]
+        return [ModeKeys(value) for value in np.unique(modes_of(self.keys)).tolist()]
 
     def key(self, step: int, mode: ModeKeys) -> int | None:
         """None if the step was not saved."""
-        known, wanted = (self._numbers, step) if mode is ModeKeys.GLOBAL else (self.keys, key_of(mode, step))
+        known, wanted = (self.global_steps, step) if mode is ModeKeys.GLOBAL else (self.keys, key_of(mode, step))
         at = int(np.searchsorted(known, wanted))
         if step < 0 or at == len(known) or known[at] != wanted:
             return None
@@ -82,7 +86,7 @@ class Timeline:
             return keys[:0], keys[:0]
         at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         saved = self.keys[at] == keys
-        rows = np.flatnonzero(saved if mode is ModeKeys.GLOBAL else saved & (keys >> _STEP_BITS == mode.value))
+        rows = np.flatnonzero(saved if mode is ModeKeys.GLOBAL else saved & (modes_of(keys) == mode.value))
         numbers = self.globals[at[rows]] if mode is ModeKeys.GLOBAL else keys[rows] & _STEP_MASK
         steps, first = np.unique(numbers, return_index=True)
         return steps, rows[first]

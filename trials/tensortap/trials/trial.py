@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import time
@@ -12,17 +13,26 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from tensortap.core.config.values import BUILT_IN_COLLECTIONS
-from tensortap.core.errors import ConfigError, StepNotYetAvailable, TensorUnavailable, did_you_mean
+from tensortap.core.errors import (
+    ConfigError,
+    NoMoreData,
+    SMDebugNotImplementedError,
+    StepNotYetAvailable,
+    TensorUnavailable,
+    did_you_mean,
+)
 from tensortap.core.kinds import Kind
+from tensortap.core.logs import get_logger
 from tensortap.core.modes import ModeKeys
-from tensortap.core.stores import open_store
-from tensortap.trials.collection import SavedCollection, saved_collections
-from tensortap.trials.gaps import Gap, gaps_of
+from tensortap.core.stores import is_s3, open_store, split_s3
+from tensortap.trials.collection import SavedCollection
+from tensortap.trials.gaps import Gap
 from tensortap.trials.incident import Incident, first_incident
 from tensortap.trials.index import Index
+from tensortap.trials.snapshot import Snapshot
 from tensortap.trials.tensor import Tensor
+from tensortap.trials.text import by_numbers
 from tensortap.trials.timeline import StepRange, StepState, as_mode, unpack
-from tensortap.trials.view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,21 +44,31 @@ _POLL_SECONDS = 0.5
 def create_trial(
     path: str | os.PathLike[str],
     name: str | None = None,
+    profiler: bool = False,
+    output_dir: str | None = None,
     *,
     attempt: int = -1,
     range_steps: StepRange | None = None,
     check: bool = False,
     index_mode: bool = True,
     cache: bool = False,
+    parallel: bool = True,
 ) -> Trial:
-    """Opens the trial in a folder or at an s3:// path. Raises `TrialNotFound` at once if there is none.
+    """Opens the trial, ours or smdebug's, in a folder or at an s3:// path. Raises `TrialNotFound` at once if none is.
 
     Args:
         attempt: Which of the runs into this path, from 0. By default, the latest.
         range_steps: Only the global steps in [start, end). Either may be None.
-        check, index_mode, cache: Accepted as in smdebug. Checksums, the index and the cache are always used.
+        output_dir, check, index_mode, cache, parallel: Accepted as in smdebug. Checksums, the index, the cache and
+            threads are always used.
     """
-    return Trial(Index(open_store(path), attempt, range_steps), name)
+    if profiler:
+        raise SMDebugNotImplementedError("tensortap reads tensors, not the profiler's output. Remove profiler=True.")
+    text = os.fspath(path)
+    text = text if os.path.exists(text) else text.strip()
+    if is_s3(text):
+        return S3Trial(name, *split_s3(text), range_steps, attempt=attempt)
+    return LocalTrial(name, text, range_steps, attempt=attempt)
 
 
 class Trial:
@@ -57,7 +77,7 @@ class Trial:
     def __init__(self, index: Index, name: str | None = None) -> None:
         self._index = index
         self.path = index.store.location
-        self.name = name or os.path.basename(self.path)
+        self.name, self.range_steps = name or os.path.basename(self.path), index.within
 
     def __repr__(self) -> str:
         return f"Trial({self.path!r})"
@@ -65,15 +85,36 @@ class Trial:
     @property
     def status(self) -> str:
         """`running`, `completed`, `failed`, `stopped` or `lost`."""
-        return self._index.read(View.status)[0]
+        return self._index.read(lambda view: view.status())[0]
 
     @property
     def status_reason(self) -> str:
-        return self._index.read(View.status)[1]
+        return self._index.read(lambda view: view.status())[1]
 
     @property
     def loaded_all_steps(self) -> bool:
         return not self._index.read(lambda view: view.is_running)
+
+    @property
+    def num_workers(self) -> int:
+        return len(self.workers())
+
+    @property
+    def last_complete_step(self) -> int:
+        return max(self.steps(), default=-1)
+
+    @property
+    def logger(self) -> logging.Logger:
+        return get_logger()
+
+    @property
+    def dynamic_refresh(self) -> bool:
+        """Whether reading looks for new steps first."""
+        return self._index.follows
+
+    @dynamic_refresh.setter
+    def dynamic_refresh(self, follows: bool) -> None:
+        self._index.follows = follows
 
     @property
     def attempts(self) -> int:
@@ -82,19 +123,13 @@ class Trial:
     @property
     def gaps(self) -> list[Gap]:
         """What was not captured or was lost, and why."""
-        return self._index.read(gaps_of)
+        return self._index.read(lambda view: view.gaps())
 
     @property
     def metadata(self) -> dict[str, Any]:
         """Versions, options and, for a launched job, its name and hyperparameters."""
 
-        def metadata(view: View) -> dict[str, Any]:
-            first = [*(worker.listing for worker in view.workers[:1]), *view.attempt.hosts[:1]]
-            return {
-                key: value for one in first if one.started for key, value in view.marker(one.stream.start_key).items()
-            }
-
-        return self._index.read(metadata)
+        return self._index.read(lambda view: view.metadata())
 
     def events(self, type: str) -> list[dict[str, Any]]:
         """The facts of one type that the workers noted. docs/format.md lists the types."""
@@ -107,15 +142,20 @@ class Trial:
     def refresh_data(self) -> None:
         self._index.refresh()
 
+    def maybe_refresh(self, name: str | None = None) -> None:
+        if self.dynamic_refresh and not self.loaded_all_steps:
+            self.refresh_data()
+
     def tensor_names(
         self,
+        show_prefixed_tensors: bool = False,
         *,
         step: int | None = None,
         mode: ModeKeys = GLOBAL,
         regex: str | Sequence[str] | None = None,
         collection: str | None = None,
     ) -> list[str]:
-        """Sorted. A name is kept if any part of it matches a regex."""
+        """Sorted. A name is kept if any part of it matches a regex. As in smdebug, the first argument does nothing."""
         catalogue = self._index.read(lambda view: view.catalogue)
         names = sorted(name for name, listed in catalogue.items() if listed.info.kind is not Kind.INCIDENT)
         if collection is not None:
@@ -125,7 +165,7 @@ class Trial:
             patterns = [_compiled(one) for one in ([regex] if isinstance(regex, str | re.Pattern) else regex)]
             names = [name for name in names if any(pattern.search(name) for pattern in patterns)]
         if step is not None or as_mode(mode) is not GLOBAL:
-            steps = ((name, Tensor(name, self._index).steps(mode, show_incomplete_steps=True)) for name in names)
+            steps = ((name, Tensor(name, self).steps(mode, show_incomplete_steps=True)) for name in names)
             names = [name for name, saved in steps if (saved if step is None else step in saved)]
         return names
 
@@ -135,11 +175,12 @@ class Trial:
     def tensor(self, tname: str) -> Tensor:
         if not self.has_tensor(tname):
             hint = did_you_mean(str(tname), self.tensor_names(), most=3) or " See trial.tensor_names() and trial.gaps."
-            raise TensorUnavailable(f"This run has no tensor {tname!r}{'' if self.loaded_all_steps else ' yet'}.{hint}")
-        return Tensor(tname, self._index)
+            yet = "" if self.loaded_all_steps else " yet"
+            raise TensorUnavailable(f"This run has no tensor {tname!r}{yet}.{hint}", tname=tname)
+        return Tensor(tname, self)
 
     def collections(self) -> dict[str, SavedCollection]:
-        return self._index.read(saved_collections)
+        return self._index.read(lambda view: view.collections())
 
     def collection(self, coll_name: str) -> SavedCollection:
         """A built-in collection that was not configured has whatever tensors of its kinds were saved."""
@@ -150,9 +191,8 @@ class Trial:
             hint = did_you_mean(str(coll_name), {**BUILT_IN_COLLECTIONS, **saved})
             raise TensorUnavailable(f"This run has no collection {coll_name!r}.{hint} See trial.collections().")
         catalogue, kinds = self._index.read(lambda view: view.catalogue), BUILT_IN_COLLECTIONS[coll_name]
-        return SavedCollection(
-            coll_name, frozenset(n for n, one in catalogue.items() if one.info.kind in kinds), (), (), {}
-        )
+        members = frozenset(name for name, one in catalogue.items() if one.info.kind in kinds)
+        return SavedCollection.described(coll_name, members, {})
 
     def inputs(self, step: int, mode: ModeKeys = GLOBAL) -> list[NDArray[Any]]:
         return self._values_of("inputs", step, mode)
@@ -164,7 +204,7 @@ class Trial:
         return self._values_of("predictions", step, mode)
 
     def workers(self) -> list[str]:
-        return self._index.read(lambda view: [worker.name for worker in view.workers])
+        return self._index.read(lambda view: list(view.worker_names))
 
     def modes(self) -> list[ModeKeys]:
         return [mode for mode in self._index.read(lambda view: view.timeline.modes()) if mode is not GLOBAL]
@@ -172,7 +212,7 @@ class Trial:
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The steps at which anything was saved. One is incomplete while some running worker has not passed it."""
 
-        def steps(view: View) -> list[int]:
+        def steps(view: Snapshot) -> list[int]:
             saved = view.timeline.select(view.timeline.keys, as_mode(mode))[0]
             return list(
                 (saved if show_incomplete_steps else saved[saved < view.complete_below(as_mode(mode))]).tolist()
@@ -206,6 +246,7 @@ class Trial:
 
     def wait_for_steps(self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL, timeout: float = 3600.0) -> None:
         """Raises `StepUnavailable` for a step that was passed over, and `NoMoreData` if the job ends or dies first."""
+        timeout = min(timeout, self._index.patience)
         mode, deadline = as_mode(mode), time.monotonic() + timeout
         with refresh(self):
             for step in required_steps:
@@ -214,7 +255,10 @@ class Trial:
                         message = f"The job did not reach {mode.name} step {step} in {timeout:g} s. Raise the timeout."
                         raise StepNotYetAvailable(message, step, mode)
                     time.sleep(min(_POLL_SECONDS, timeout))
-                self.global_step(mode, step)
+                try:
+                    self.global_step(mode, step)
+                except NoMoreData as end:  # and nothing else, or a loop that passes over StepUnavailable would not end
+                    raise NoMoreData(str(end), step, mode, end.last_step) from None
 
     def to_pandas(
         self,
@@ -230,7 +274,7 @@ class Trial:
         """
         from tensortap.trials.frames import tidy  # pandas takes a while to import
 
-        tensors = [Tensor(name, self._index) for name in self.tensor_names(regex=regex, collection=collection)]
+        tensors = [Tensor(name, self) for name in self.tensor_names(regex=regex, collection=collection)]
         modes = self._index.read(lambda view: view.timeline.modes()) if mode is None else [as_mode(mode)]
         with no_refresh(self):
             return tidy(tensors, modes, self.workers(), statistics)
@@ -240,7 +284,40 @@ class Trial:
         names = self.tensor_names(step=step, mode=mode, collection=collection)
         if not names:
             raise TensorUnavailable(f"No {collection} were saved at that step. Add the {collection!r} collection.")
-        return [self.tensor(name).value(step, mode) for name in names]
+        return [self.tensor(name).value(step, mode) for name in sorted(names, key=by_numbers)]
+
+
+class LocalTrial(Trial):
+    """One in a folder, with smdebug's arguments."""
+
+    def __init__(
+        self,
+        name: str | None,
+        dirname: str,
+        range_steps: StepRange | None = None,
+        *,
+        attempt: int = -1,
+        **ignored: bool,
+    ) -> None:
+        super().__init__(Index(open_store(dirname), attempt, range_steps), name)
+        self.trial_dir = self.path
+
+
+class S3Trial(Trial):
+    """One on S3, with smdebug's arguments."""
+
+    def __init__(
+        self,
+        name: str | None,
+        bucket_name: str,
+        prefix_name: str,
+        range_steps: StepRange | None = None,
+        *,
+        attempt: int = -1,
+        **ignored: bool,
+    ) -> None:
+        super().__init__(Index(open_store(f"s3://{bucket_name}/{prefix_name}"), attempt, range_steps), name)
+        self.bucket_name, self.prefix_name = bucket_name, prefix_name
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

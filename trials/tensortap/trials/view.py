@@ -1,38 +1,33 @@
-"""A consistent view of one attempt of a trial."""
+"""A consistent view of one attempt of a trial in our own format."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from tensortap.core.errors import (
-    ConfigError,
-    InvalidWorker,
-    NoMoreData,
-    StepNotYetAvailable,
-    StepUnavailable,
-    did_you_mean,
-)
-from tensortap.core.format.keys import StreamListing
+from tensortap.core.errors import ObjectMissing
+from tensortap.core.format.keys import Stream, StreamListing
 from tensortap.core.format.markers import END_STATUSES, LOST_AFTER_SECONDS, read_marker
 from tensortap.core.format.segment import Column, Listed
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import Store
 from tensortap.trials.attempts import Attempt
 from tensortap.trials.cache import CachedReads, in_parallel
-from tensortap.trials.records import Records, join_shards
-from tensortap.trials.timeline import StepRange, StepState, Timeline
+from tensortap.trials.collection import SavedCollection
+from tensortap.trials.gaps import NOTHING, Gap, noted_gaps
+from tensortap.trials.records import Stored, join_shards
+from tensortap.trials.snapshot import Snapshot, Wanted
+from tensortap.trials.timeline import StepRange, Timeline
 from tensortap.trials.worker import Worker
 
 
-class _PastTheEnd(NoMoreData, StepUnavailable):
-    """smdebug raises the one from a wait and the other from a read, and programs catch either."""
+def rules_key(host: Stream) -> str:
+    return f"rules/{host}.json"
 
 
-class View:
+class View(Snapshot):
     def __init__(
         self, store: Store, reads: CachedReads, attempt: Attempt, within: StepRange | None, earlier: View | None
     ) -> None:
@@ -47,6 +42,7 @@ class View:
             unchanged = same is not None and same.name == name and same.listing.segments == listing.segments
             self.workers.append(same if same and unchanged else Worker(name, listing, self.store, self._reads, same))
             self.workers[-1].listing = listing
+        self.worker_names = [worker.name for worker in self.workers]
 
     def marker(self, key: str) -> dict[str, Any]:
         return read_marker(self._reads, key)
@@ -94,7 +90,6 @@ class View:
         return max((_progress(worker, mode) for worker in self.loaded), default=0)
 
     def complete_below(self, mode: ModeKeys) -> float:
-        """While ranks train together, a step is complete once all of them have passed it."""
         together = [worker for worker in self.loaded if worker.listing.stream.size > 1 and not worker.listing.ended]
         if len(together) < 2 or mode is ModeKeys.EVAL or not self.is_running:
             return float("inf")
@@ -105,51 +100,66 @@ class View:
         ahead = self.timeline.globals[rows[steps >= passed]]
         return float(ahead.min()) if len(ahead) else float("inf")
 
-    def state(self, step: int, mode: ModeKeys) -> StepState:
-        if step < self.complete_below(mode):
-            if self.timeline.key(step, mode) is not None:
-                return StepState.AVAILABLE
-            if step < self.step_count(mode) or not self.is_running:
-                return StepState.UNAVAILABLE
-        return StepState.NOT_YET_AVAILABLE
+    def last_sign_of_life(self) -> float:
+        streams = self.attempt.workers or self.attempt.hosts
+        return max(float(self.marker(one.stream.end_key)["time"]) if one.ended else one.last_seen for one in streams)
 
-    def key(self, step: int, mode: ModeKeys) -> int:
-        """Raises the reason if the step was not saved."""
-        if isinstance(step, bool) or not hasattr(step, "__index__"):
-            raise ConfigError(f"A step is a whole number, not {step!r}. See trial.steps().")
-        if (key := self.timeline.key(int(step), mode)) is not None:
-            return key
-        what, count = f"{mode.name} step {step}", self.step_count(mode)
-        if step < count:
-            saved = self.timeline.select(self.timeline.keys, mode)[0]
-            raise StepUnavailable(f"{what} was not saved.{self.hint(saved, step, mode)}", step, mode)
-        if self.is_running:
-            raise StepNotYetAvailable(f"The job has not reached {what}. See trial.wait_for_steps().", step, mode)
-        raise _PastTheEnd(f"The job ended before {what}, after {count} such steps. See trial.steps().", step, mode)
+    def metadata(self) -> dict[str, Any]:
+        first = [*(worker.listing for worker in self.workers[:1]), *self.attempt.hosts[:1]]
+        return {key: value for one in first if one.started for key, value in self.marker(one.stream.start_key).items()}
 
-    def hint(self, saved: Any, step: int, mode: ModeKeys) -> str:
-        near = sorted(sorted(saved.tolist(), key=lambda other: abs(other - step))[:2])
-        hint = f" The nearest saved: {' and '.join(map(str, near))}." if near else ""
-        if mode is ModeKeys.GLOBAL and len(self.timeline.modes()) > 1:
-            hint += " GLOBAL steps count training and evaluation together; for a TRAIN step, pass mode=modes.TRAIN."
-        return hint
+    def gaps(self) -> list[Gap]:
+        gaps = noted_gaps(event for event in self.events("gap") if not (event["what"] == NOTHING and self.catalogue))
+        for worker in self.loaded:
+            gaps += [Gap("Some steps", reason, worker=worker.name) for reason in worker.damage]
+            if not (worker.listing.ended or self.is_running):
+                gaps.append(
+                    Gap("The last few seconds", "The process was ended before it could write them.", worker=worker.name)
+                )
+        if not (self.catalogue or self.is_running or any(gap.what == NOTHING for gap in gaps)):
+            reason = (
+                "The process was ended before it wrote its first step."
+                if self.workers
+                else "No Python process with tensortap installed ran a model or an optimizer of a supported framework."
+            )
+            gaps.insert(0, Gap(NOTHING, reason))
+        return gaps
+
+    def collections(self) -> dict[str, SavedCollection]:
+        started = next((worker.listing.stream for worker in self.workers if worker.listing.started), None)
+        configured = self.marker(started.start_key).get("collections", []) if started else []
+        members: dict[str, set[str]] = {entry["name"]: set() for entry in configured}
+        for name, listed in self.catalogue.items():
+            for collection in listed.collections:
+                members.setdefault(collection, set()).add(name)
+        entries = {entry["name"]: entry for entry in reversed(configured)}
+        return {
+            name: SavedCollection.described(name, frozenset(names), entries.get(name, {}))
+            for name, names in members.items()
+        }
+
+    def rule_results(self) -> list[dict[str, Any]]:
+        keys = [rules_key(host.stream) for host in self.attempt.hosts]
+        try:
+            return [result for key in keys for result in read_marker(self.store, key)["rules"]]
+        except ObjectMissing:
+            return []
 
     def columns(self, name: str) -> list[Column]:
         return list(dict.fromkeys(column for worker in self.loaded for column in worker.columns.get(name, ())))
 
-    def sources(self, name: str, worker: str | None) -> list[Worker]:
-        if worker is None:
-            return [one for one in self.loaded if name in one.columns]
-        names = [one.name for one in self.workers]
-        if worker not in names:
-            raise InvalidWorker(f"This run has no worker {worker!r}.{did_you_mean(str(worker), names)} It has {names}.")
-        return [self.workers[names.index(worker)]]
+    def holders(self, name: str) -> list[str]:
+        return [worker.name for worker in self.loaded if name in worker.columns]
 
-    def records(self, name: str, worker: Worker, wanted: Callable[[Column], bool]) -> list[Records]:
+    def own_records(self, name: str, worker: str, wanted: Wanted) -> list[Stored]:
+        return self.workers[self.worker_names.index(worker)].records(name, wanted)
+
+    def records(self, name: str, worker: str, wanted: Wanted) -> list[Stored]:
         """A tensor that is split over workers is the whole tensor, whichever of them is asked."""
-        found = worker.records(name, lambda column: column.shard is None and wanted(column))
-        if any(column.shard for column in worker.columns.get(name, ())):
-            peers = [peer for peer in self.loaded if peer.listing.stream.size == worker.listing.stream.size]
+        asked = self.workers[self.worker_names.index(worker)]
+        found = asked.records(name, lambda column: column.shard is None and wanted(column))
+        if any(column.shard for column in asked.columns.get(name, ())):
+            peers = [peer for peer in self.loaded if peer.listing.stream.size == asked.listing.stream.size]
             pieces = (peer.records(name, lambda column: bool(column.shard) and wanted(column)) for peer in peers)
             found += join_shards(piece for some in pieces for piece in some)
         return found

@@ -13,7 +13,7 @@ from tensortap.core.format.keys import SegmentKey, StreamListing
 from tensortap.core.format.segment import Column, Contents, Segment, read_column, read_segment
 from tensortap.core.stores import Store
 from tensortap.trials.cache import CachedReads, in_parallel
-from tensortap.trials.records import Records
+from tensortap.trials.records import Stored
 
 
 class Worker:
@@ -66,11 +66,11 @@ class Worker:
                 by_name.setdefault(column.name, {}).setdefault(column, []).append(segment)
         return by_name
 
-    def records(self, name: str, wanted: Callable[[Column], bool]) -> list[Records]:
+    def records(self, name: str, wanted: Callable[[Column], bool]) -> list[Stored]:
         """One ranged read for each segment that has a wanted column of this tensor."""
         found = []
         for column, segments in self.columns.get(name, {}).items():
             if wanted(column):
                 tables = in_parallel(lambda s, c=column: read_column(self._reads, s, c), segments, self._store)  # type: ignore[misc]
-                found.append(Records.of(self.listing.stream, column, np.concatenate(tables)))
+                found.append(Stored.of(self.listing.stream, column, np.concatenate(tables)))
         return found

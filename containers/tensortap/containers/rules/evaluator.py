@@ -57,6 +57,7 @@ class _Evaluator:
 
     def _check(self, rule: Rule) -> dict[str, Any]:
         began = time.process_time()
+        self._trial._index.patience = 0  # a rule that waits for a step is asked again instead
         self._trial.refresh_data()
         outcome, is_empty = evaluate(rule, self._trial), not self._trial.tensor_names()
         reason = outcome.skipped.reason if outcome.skipped else ""
@@ -67,6 +68,7 @@ class _Evaluator:
             "findings": problems,
             "skipped": reason.strip(),
             "crashed": outcome.crashed and not is_empty,
+            "behind": isinstance(rule, CustomRule) and rule.is_behind,
             "seconds": time.process_time() - began,
         }
 

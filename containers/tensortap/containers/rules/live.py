@@ -121,6 +121,7 @@ class LiveRules:
                     if (answer := process.ask(request, self._timeout, self._abandoned.is_set)) is None:
                         return
                     spent += answer.get("seconds", 0.0)
+                    is_last = is_last and not answer.get("behind")  # such a rule is alone in its process
                     self._take(spec, answer, is_last)
                 pause = max(_LEAST_PAUSE_SECONDS, spent * (sharers / CPU_SHARE - 1))
         finally:

@@ -32,9 +32,11 @@ def ls(
 
 
 def _find_trials(location: str, depth: int) -> Iterator[str]:
+    from tensortap.trials.index import holds_trial
+
     store = open_store(location)
     folders = store.folders()
-    if keys.INDEX in folders and keys.parse_index(store.list(keys.INDEX)):
+    if {keys.INDEX, "collections"}.intersection(folders) and holds_trial(store):
         yield location
     elif depth:
         for name in folders:

@@ -53,7 +53,7 @@ def _summary(trial: Trial) -> dict[str, Any]:
     losses = []
     for name in (name for name, kind in kinds.items() if kind is Kind.LOSS):
         tensor = trial.tensor(name)
-        for mode in modes_of(tensor):
+        for mode in modes_of(tensor) if tensor.has_statistic("mean") else ():
             steps, values = tensor.series("mean", mode=mode)
             bad = steps[~np.isfinite(values)].tolist()
             if len(steps):
@@ -101,7 +101,7 @@ def _by_step(trial: Trial, name: str, mode: str | None, worker: str | None, aske
     chosen = ModeKeys[mode.upper()] if mode else modes_of(tensor)[0]
     statistics = asked or [one for one in tensor.statistics if one != HISTOGRAM]
     if not statistics and tensor.has_values:
-        statistics = ["value"] if tensor.is_scalar else list(_OF_VALUES)
+        statistics = list(filter(tensor.has_statistic, ["value"] if tensor.is_scalar else _OF_VALUES))
     columns = {}
     for one in statistics:
         steps, values = tensor.series(one, mode=chosen, worker=worker)

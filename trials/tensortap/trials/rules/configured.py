@@ -7,21 +7,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensortap.core.config import RuleSpec
-from tensortap.core.errors import ConfigError, ObjectMissing
+from tensortap.core.errors import ConfigError
 from tensortap.core.format import VERSION
 from tensortap.core.format.keys import Stream
-from tensortap.core.format.markers import read_marker
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.rules.rule import CannotRun, Rule
 from tensortap.trials.rules.sagemaker import BuiltIn
 from tensortap.trials.rules.specs import built_in_rule
 from tensortap.trials.trial import Trial
-from tensortap.trials.view import View
+from tensortap.trials.view import rules_key
 
 
 def results_object(host: Stream, results: Iterable[Mapping[str, Any]]) -> tuple[str, bytes]:
     """Each result has a `name`, a `status`, its `details` and its `findings`."""
-    return _key(host), json.dumps({"format": VERSION, "rules": list(results)}).encode()
+    return rules_key(host), json.dumps({"format": VERSION, "rules": list(results)}).encode()
 
 
 def configured_rules(trial: Trial) -> list[Rule]:
@@ -48,7 +47,8 @@ class _AsInTheJob(Rule):
         self.name, self._rule = name, rule
 
     def check(self, trial: Trial) -> Iterator[Finding]:
-        result = next((one for one in trial._index.read(_results) if one["name"] == self.name), None)
+        results = trial._index.read(lambda view: view.rule_results())
+        result = next((one for one in results if one["name"] == self.name), None)
         if result and result["findings"]:
             yield from (Finding(**{**finding, "rule": self.name}) for finding in result["findings"])
         elif self._rule:
@@ -57,14 +57,3 @@ class _AsInTheJob(Rule):
             raise CannotRun("It is a custom rule, which only its job runs, and that has stored no result.")
         elif result["status"] != "NoIssuesFound":
             raise CannotRun(result["details"])
-
-
-def _key(host: Stream) -> str:
-    return f"rules/{host}.json"
-
-
-def _results(view: View) -> list[dict[str, Any]]:
-    try:
-        return [one for host in view.attempt.hosts for one in read_marker(view.store, _key(host.stream))["rules"]]
-    except ObjectMissing:
-        return []

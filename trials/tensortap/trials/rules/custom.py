@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import importlib.util
 import inspect
@@ -16,6 +17,7 @@ from tensortap.core.config.parameters import BOOLEAN
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.rules.rule import Rule
+from tensortap.trials.rules.stepwise.live import StepByStep
 from tensortap.trials.trial import Trial, create_trial
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {"bool": BOOLEAN.parse, "int": int, "float": float}
@@ -43,9 +45,15 @@ class CustomRule(Rule):
     def __init__(self, spec: RuleSpec) -> None:
         self.name, self._source = spec.name, Path(str(spec.source))
         found = self._load(spec.rule)
-        if isinstance(found, type):
+        self._steps: StepByStep | None = None
+        if isinstance(found, type) and hasattr(found, "invoke_at_step"):
+            self._steps = StepByStep(_stepwise_maker(spec, found))
+            self._check: Callable[[Trial], Any] = self._steps.check
+        elif isinstance(found, type):
             if not hasattr(found, "check"):
-                raise ConfigError(f"{spec.rule} has no method check(self, trial). Write one that returns a Finding.")
+                raise ConfigError(
+                    f"{spec.rule} has neither check(self, trial) nor invoke_at_step(self, step). Add one."
+                )
             found = found(**_arguments(spec, found, skip=0))
             self._check = found.check
         else:
@@ -54,6 +62,11 @@ class CustomRule(Rule):
                 raise ConfigError(f"{spec.rule} is neither a class nor a function. Name one in rule_to_invoke.")
             self._check = functools.partial(function, **_arguments(spec, function, skip=1))
         self.needs = getattr(found, "needs", ())
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last check left steps for the next."""
+        return self._steps is not None and self._steps.is_behind
 
     def check(self, trial: Trial) -> Iterator[Finding]:
         found = self._check(trial)
@@ -74,6 +87,18 @@ class CustomRule(Rule):
         if not hasattr(module, name):
             raise ConfigError(f"{self._source.name} does not define {name!r}.{did_you_mean(name, vars(module))}")
         return getattr(module, name)
+
+
+def _stepwise_maker(spec: RuleSpec, kind: type[Any]) -> Callable[[Trial], Any]:
+    """Such a rule was written to get strings. So "True" stays one, where a number is of use either way."""
+    takes = inspect.signature(kind).parameters
+    parameters = {name: value for name, value in spec.parameters.items() if name != "base_trial"}
+    if "action_str" in takes:
+        parameters.setdefault("action_str", "")
+    texts = {name: value for name, value in parameters.items() if isinstance(value, str)}
+    arguments = _arguments(dataclasses.replace(spec, parameters=parameters), kind, skip=1)
+    arguments.update({name: text for name, text in texts.items() if isinstance(arguments[name], bool)})
+    return lambda trial: kind(trial, **arguments)
 
 
 def _arguments(spec: RuleSpec, taker: Callable[..., Any], skip: int) -> dict[str, Any]:

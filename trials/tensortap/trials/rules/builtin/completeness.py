@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tensortap.trials.rules.builtin.record import record_of
 from tensortap.trials.rules.builtin.words import counted
 from tensortap.trials.rules.finding import Finding
-from tensortap.trials.rules.rule import rule
+from tensortap.trials.rules.rule import CannotRun, rule
 from tensortap.trials.trial import Trial
 
 _MOST_GAPS = 6
@@ -37,6 +37,8 @@ def nothing_captured(trial: Trial) -> Iterator[Finding]:
 def run_ended_badly(trial: Trial) -> Iterator[Finding]:
     """The script failed, was stopped, or vanished."""
     status, steps = trial.status, trial.step_count(record_of(trial).mode)
+    if status == "completed" and trial.status_reason:
+        raise CannotRun(trial.status_reason)
     if status in ("failed", "lost", "stopped"):
         verb = "failed" if status == "failed" else f"was {status}"
         yield Finding(

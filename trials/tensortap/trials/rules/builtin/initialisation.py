@@ -25,7 +25,8 @@ def constant_initialization(trial: Trial) -> Iterator[Finding]:
     A zero in the last layer, a residual branch or one half of a LoRA pair is sound: the other layers are random.
     """
     record = record_of(trial)
-    record.require("weights", [info.name for info in record.of_kind(Kind.WEIGHT)])
+    for statistic in ("min", "max"):
+        record.require("weights", [info.name for info in record.of_kind(Kind.WEIGHT)], statistic)
     matrices = [info for info in record.trained_matrices if info.kind is Kind.WEIGHT]
     for model in dict.fromkeys(info.model for info in matrices):
         own = [info for info in matrices if info.model == model and len(record.samples(info.name, "min"))]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TypeGuard
 
 import numpy as np
 
+from tensortap.core.errors import TensorUnavailableForStep
 from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind, TensorInfo
 from tensortap.trials.incident import Incident
 from tensortap.trials.rules.builtin import needs
@@ -170,10 +172,9 @@ def _from_statistics(record: Record) -> Iterator[Finding]:
         loss = record.scalars(info.name)
         found += [(int(step), 1, info) for step in loss.steps[~np.isfinite(loss.values)][:1] if _counts(record, info)]
     # An adapter that watches every step would have saved an incident; reading every tensor would add nothing.
-    skipped = trial.skipped_steps()
+    skipped, noticed = trial.skipped_steps(), min((step for step, _, _ in found), default=None)
     for info in record.of_kind(*PARAMETERS, *ACTIVATIONS, Kind.GRADIENT) if found or not trial.events("probes") else ():
-        counts = record.samples(info.name, "nan_count")
-        steps = [int(step) for step in counts.steps[counts.values > 0] if step not in skipped]
+        steps = [step for step in _steps_with_nan(record, info, noticed) if step not in skipped]
         found += [(step, 2 if info.kind is Kind.GRADIENT else 0, info) for step in steps[:1]]
     if not found:
         return
@@ -186,6 +187,20 @@ def _from_statistics(record: Record) -> Iterator[Finding]:
         layer_of(info),
         "error",
     )
+
+
+def _steps_with_nan(record: Record, info: TensorInfo, noticed: int | None) -> list[int]:
+    """A long record is thinned, so the steps that led up to a loss that was `noticed` get a look of their own."""
+    tensor = record.trial.tensor(info.name)
+    if not tensor.has_statistic("nan_count"):  # smdebug kept no count, but one NaN spoils any statistic
+        series = [tensor.series(statistic, record.mode) for statistic in tensor.statistics[:1]]
+        return [step for steps, values in series for step in steps[np.isnan(values)].tolist()]
+    counts = record.samples(info.name, "nan_count")
+    steps = counts.steps[counts.values > 0].tolist()
+    for step in tensor.prev_steps(noticed, 2, record.mode) if noticed is not None else ():
+        with suppress(TensorUnavailableForStep):
+            steps += [step] * bool(tensor.reduction_value(step, "nan_count", record.mode))
+    return sorted(steps)
 
 
 def _counts(record: Record, info: TensorInfo) -> bool:

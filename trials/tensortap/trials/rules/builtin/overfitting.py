@@ -45,9 +45,9 @@ def overfitting(trial: Trial) -> Iterator[Finding]:
 def _passes(trial: Trial, name: str) -> Samples:
     """The mean of each evaluation pass, by the number of TRAIN steps before it."""
     tensor = trial.tensor(name)
-    if not (tensor.is_scalar and tensor.has_values):
+    if not (tensor.has_values and tensor.has_statistic("mean")):
         return Samples()
-    steps, values = tensor.series("value", ModeKeys.EVAL)
+    steps, values = tensor.series("value" if tensor.is_scalar else "mean", ModeKeys.EVAL)
     if not len(steps):
         return Samples()
     own = np.empty(len(steps), np.int64)

@@ -14,9 +14,9 @@ import numpy as np
 
 from tensortap.core.errors import TensorUnavailableForStep
 from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind, TensorInfo
-from tensortap.core.modes import ModeKeys
 from tensortap.trials.rules.builtin.curve import Curve
 from tensortap.trials.rules.builtin.samples import Samples
+from tensortap.trials.rules.reading import first_shape, is_named_like_a_matrix, training_mode
 from tensortap.trials.rules.rule import CannotRun
 from tensortap.trials.timeline import Ints
 from tensortap.trials.trial import Trial
@@ -41,12 +41,11 @@ class Record:
 
     def __init__(self, trial: Trial) -> None:
         self.trial, self.is_live, self.incident = trial, trial.status == "running", trial.incident()
-        has_modes = any(trial.step_count(mode) for mode in (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT))
-        self.mode = ModeKeys.TRAIN if has_modes else ModeKeys.GLOBAL
+        self.mode = training_mode(trial)
         self.stop = self.incident.step + 1 if self.incident else trial.step_count(self.mode)
         self.tensors = sorted((trial.tensor(name).info for name in trial.tensor_names()), key=lambda info: info.order)
         self._samples: dict[tuple[str, str, str | None], Samples] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._shapes: dict[str, tuple[int, ...] | None] = {}
 
     def of_kind(self, *kinds: Kind) -> list[TensorInfo]:
         return [info for info in self.tensors if info.kind in kinds]
@@ -75,6 +74,11 @@ class Record:
 
     def rms(self, name: str) -> Samples:
         counts = self.samples(name, "count")
+        if not len(counts):  # smdebug saved statistics without the shape
+            spread = self.samples(name, "std")
+            return Samples(
+                spread.steps, np.hypot(spread.values, list(map(self.samples(name, "mean").at, spread.steps)))
+            )
         return self.samples(name, "l2").divided_by(Samples(counts.steps, np.sqrt(counts.values)))
 
     def scalars(self, name: str, worker: str | None = None) -> Samples:
@@ -87,10 +91,12 @@ class Record:
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._shapes:
-            tensor = self.trial.tensor(name)
-            steps = tensor.steps(self.mode, show_incomplete_steps=True)
-            self._shapes[name] = tuple(tensor.shape(steps[0], self.mode)) if steps else ()
-        return self._shapes[name]
+            self._shapes[name] = first_shape(self.trial.tensor(name), self.mode)
+        return self._shapes[name] or ()
+
+    def is_matrix(self, info: TensorInfo) -> bool:
+        shape = self.shape(info.name)
+        return len(shape) > 1 if self._shapes[info.name] is not None else is_named_like_a_matrix(info)
 
     @cached_property
     def gradients(self) -> dict[str, TensorInfo]:
@@ -102,7 +108,7 @@ class Record:
         """The weights that connect units, as opposed to biases and scales, or else their gradients."""
         weights = {info.name: info for info in self.of_kind(*PARAMETERS)}
         everything = sorted({**self.gradients, **weights}.values(), key=lambda info: info.order)
-        return [i for i in everything if len(self.shape(i.name)) > 1 and not NORMALISATION.search(i.layer_type)]
+        return [i for i in everything if self.is_matrix(i) and not NORMALISATION.search(i.layer_type)]
 
     @cached_property
     def trained_matrices(self) -> list[TensorInfo]:

@@ -14,6 +14,7 @@ from tensortap.core.errors import TensorUnavailableForStep
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Floats
+from tensortap.trials.rules.reading import first_shape, is_named_like_a_matrix, training_mode
 from tensortap.trials.rules.rule import CannotRun
 from tensortap.trials.rules.sagemaker.parameters import Regexes
 from tensortap.trials.timeline import Ints
@@ -50,7 +51,7 @@ def series_of(pairs: Iterable[tuple[int, float]]) -> Series:
 class Run:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.is_live = trial, trial.status == "running"
-        self.mode = ModeKeys.TRAIN if trial.modes() else ModeKeys.GLOBAL
+        self.mode = training_mode(trial)
         self.tensors = sorted((trial.tensor(name).info for name in trial.tensor_names()), key=lambda info: info.order)
         self._series: dict[tuple[str, str], Series] = {}
 
@@ -59,8 +60,9 @@ class Run:
 
     def matrices(self, kind: Kind) -> list[TensorInfo]:
         """The weights that connect units, or their gradients. Those of biases and scales are often idle by design."""
-        found = self.of_kind(kind)
-        return [info for info in found if len(self.shape(info.name)) > 1] or found
+        shapes = {info: first_shape(self.trial.tensor(info.name), self.mode) for info in self.of_kind(kind)}
+        found = [i for i, shape in shapes.items() if (is_named_like_a_matrix(i) if shape is None else len(shape) > 1)]
+        return found or list(shapes)
 
     def selected(self, patterns: Regexes, collections: Sequence[str] = ()) -> list[str]:
         names = {name for collection in collections for name in self.trial.tensor_names(collection=collection)}
@@ -79,9 +81,7 @@ class Run:
         return found
 
     def shape(self, name: str) -> tuple[int, ...]:
-        tensor = self.trial.tensor(name)
-        steps = tensor.steps(self.mode)
-        return tensor.shape(steps[0], self.mode) if steps else ()
+        return first_shape(self.trial.tensor(name), self.mode) or ()
 
     def series(self, name: str, statistic: str) -> Series:
         """Empty if it was not recorded. Steps that a loss scaler skipped are left out."""

@@ -19,7 +19,6 @@ from tensortap.trials.rules.sagemaker.parameters import Flag, Names, Size, Text
 from tensortap.trials.rules.sagemaker.run import Run, Series
 from tensortap.trials.rules.sagemaker.tensors import Selecting
 from tensortap.trials.trial import create_trial
-from tensortap.trials.view import View
 
 #: A step takes a few seconds to reach the trial, and a script longer to import its framework.
 _DELIVERY_SECONDS, _START_SECONDS = 3.0, 30.0
@@ -41,9 +40,9 @@ class StalledTrainingRule(BuiltIn):
         self._counted = (-1, 0.0)
 
     def faults(self, run: Run) -> Iterator[Finding]:
-        timeline, count = run.trial._index.read(lambda view: view.timeline), run.trial.step_count()
-        order = np.argsort(timeline.globals)
-        numbers, times = timeline.globals[order], timeline.times[order]
+        timeline, times = run.trial._index.read(lambda view: (view.timeline, view.times()))
+        count, order = run.trial.step_count(), np.argsort(timeline.globals)
+        numbers, times = timeline.globals[order], times[order]
         if count != self._counted[0]:
             self._counted = count, time.time()
         # Only neighbours tell: steps that were not saved may lie between any others.
@@ -52,7 +51,7 @@ class StalledTrainingRule(BuiltIn):
             trained = timeline.select(timeline.keys[order[: row + 1]], ModeKeys.TRAIN)[0]
             yield self._finding(pauses[row], int(trained.max(initial=-1)) + 1)
             return
-        now = time.time() if run.is_live else run.trial._index.read(_last_sign_of_life)
+        now = time.time() if run.is_live else run.trial._index.read(lambda view: view.last_sign_of_life())
         if not count:
             since, allowance = float(run.trial.metadata.get("time", now)), _START_SECONDS
         else:
@@ -67,11 +66,6 @@ class StalledTrainingRule(BuiltIn):
             "Look for a deadlock, a data loader that waits, or a rank that has died.",
             step,
         )
-
-
-def _last_sign_of_life(view: View) -> float:
-    streams = view.attempt.workers or view.attempt.hosts
-    return max(float(view.marker(one.stream.end_key)["time"]) if one.ended else one.last_seen for one in streams)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,3 @@
+from tensortap.trials import StepState, Tensor
+
+__all__ = ["StepState", "Tensor"]

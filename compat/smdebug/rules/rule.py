@@ -1,0 +1,3 @@
+from tensortap.trials.rules.stepwise import RequiredTensors, Rule
+
+__all__ = ["RequiredTensors", "Rule"]

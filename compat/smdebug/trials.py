@@ -1,3 +1,0 @@
-from tensortap.trials import Trial, create_trial
-
-__all__ = ["Trial", "create_trial"]

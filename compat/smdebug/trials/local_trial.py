@@ -1,0 +1,3 @@
+from tensortap.trials import LocalTrial
+
+__all__ = ["LocalTrial"]

@@ -1,0 +1,3 @@
+from tensortap.trials import Trial
+
+__all__ = ["Trial"]

@@ -1,0 +1,3 @@
+from tensortap.trials import create_trial
+
+__all__ = ["create_trial"]

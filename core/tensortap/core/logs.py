@@ -1,0 +1,33 @@
+"""The logger that programs written against smdebug report through."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+
+_LEVELS = {name: logging.getLevelName(name.upper()) for name in ("debug", "info", "warning", "error", "critical")}
+
+
+class _ToStdout(logging.Handler):
+    """To whatever stdout is at the time, since a notebook replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stdout, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
+@functools.cache
+def get_logger(name: str = "smdebug") -> logging.Logger:
+    """As smdebug's does, it prints to stdout from the level in SMDEBUG_LOG_LEVEL: by default info, or `off`."""
+    logger, level = logging.getLogger(name), os.environ.get("SMDEBUG_LOG_LEVEL", "").lower()
+    if not logger.handlers:
+        logger.addHandler(handler := _ToStdout())
+        handler.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s"))
+        logger.propagate = False
+    if not logger.level:
+        logger.setLevel(logging.CRITICAL + 1 if level == "off" else _LEVELS.get(level, logging.INFO))
+    return logger
