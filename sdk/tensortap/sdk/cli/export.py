@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensortap.core.errors import ConfigError
+from tensortap.core.stores import open_store
+from tensortap.sdk.cli.facts import notes
+from tensortap.sdk.cli.output import JsonOption, cell, console, print_json
+
+if TYPE_CHECKING:
+    from tensortap.trials import Trial
+
+_WHERE = "A folder or an s3:// path."
+
+
+def export(
+    path: Annotated[str, typer.Argument(metavar="TRIAL", help=_WHERE)],
+    target: Annotated[str | None, typer.Argument(metavar="[OUT]", help=f"{_WHERE} Default: ./NAME-FORMAT.")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write scalars and histograms.")] = False,
+    out: Annotated[str | None, typer.Option(help="The same as OUT.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a trial in another tool's format."""
+    from tensortap.trials import create_trial
+
+    if not tensorboard:
+        raise ConfigError("Name the format to write: --tensorboard.")
+    if target and out:
+        raise ConfigError(f"There are two places to write to, {target} and {out}. Give one.")
+    with console(stderr=True).status("Exporting"):
+        trial = create_trial(path)
+        facts, lines = _to_tensorboard(trial, target or out or f"{trial.name}-tensorboard")
+    if as_json:
+        print_json({**facts, "gaps": notes(trial)})
+    else:
+        for line in (*notes(trial), *lines):
+            console().print(cell(line), soft_wrap=True)
+
+
+def _to_tensorboard(trial: Trial, target: str) -> tuple[dict[str, Any], list[str]]:
+    """What was written, as data and as text."""
+    from tensortap.trials.export.tensorboard import export_tensorboard
+
+    store = open_store(target)
+    done = export_tensorboard(trial, store)
+    lines = [f"{name} is left out. {reason}" for name, reason in done.unreadable.items()]
+    if not (done.scalars or done.histograms):
+        raise ConfigError(" ".join([f"{trial.path} has no numbers to export.", *notes(trial), *lines[:1]]))
+    if done.without_histogram:
+        lines.append(
+            f"No histogram of the {len(done.without_histogram)} tensors that were saved without their values. "
+            "For those, set save_histogram in the run's config."
+        )
+    lines.append(f"Wrote {len(done.scalars)} scalars and {len(done.histograms)} histograms. See them with:")
+    lines.append(f"tensorboard --logdir {shlex.quote(store.location)}")
+    listed = {name: sorted(getattr(done, name)) for name in ("scalars", "histograms", "without_histogram")}
+    return {"path": store.location, **listed, "unreadable": done.unreadable}, lines

@@ -1,0 +1,1 @@
+"""A trial in other tools' formats."""
