@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from tensortap.core.errors import ObjectMissing, StoreError
 from tensortap.core.format import keys, markers
 from tensortap.core.stores import FolderStore, Store
 
 _ROUND_SECONDS = 1.0
+_MOST_ROUNDS_TO_CATCH_UP = 5
 #: Uploaded tensor files stay in the spool, so that it can be read too, until there are more than these.
 _KEPT_BYTES = 1 << 30
 _KEPT_FILES = 2000
@@ -32,6 +34,7 @@ class Uploader:
         self._error: StoreError | None = None
         self._progressed = self._vouched = time.monotonic()
         self._alive: list[keys.Stream] = []
+        self._in_round = threading.Lock()
         self._finishing, self._abandoned, self._done = threading.Event(), threading.Event(), threading.Event()
 
     def start(self) -> None:
@@ -54,6 +57,11 @@ class Uploader:
                 return False
         return True
 
+    def catch_up(self) -> None:
+        """Uploads what the spool has now, in the caller's thread. The uploading thread reports any failure."""
+        with suppress(StoreError):
+            any(self.sync() for _ in range(_MOST_ROUNDS_TO_CATCH_UP))
+
     def _run(self) -> None:
         warned = False
         while not self._abandoned.is_set():
@@ -71,6 +79,10 @@ class Uploader:
 
     def sync(self) -> bool:
         """One round. False when a file was merged away meanwhile, and another round is needed to catch up."""
+        with self._in_round:
+            return self._sync()
+
+    def _sync(self) -> bool:
         listings = [found for found in keys.parse_index(self._spool.list(keys.INDEX)) if self._owns(found.stream)]
         complete, self._vouched = True, time.monotonic()
         recent = time.time() - markers.LOST_AFTER_SECONDS

@@ -1,73 +1,203 @@
-"""Injection's state in this process: the config, the attached adapters, and the recorder once there is one."""
+"""A trial that this process may record: its config, the attached adapters, and the recorder once there is one.
+
+Injection has one session. A hook that a script builds for another trial has its own.
+"""
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from tensortap.core import environment
+from tensortap.core import environment, own_trials
 from tensortap.core.config import Config, load_config
 from tensortap.core.errors import ConfigError, StoreError
 from tensortap.core.format.keys import INDEX
-from tensortap.core.stores import open_store
+from tensortap.core.stores import is_s3, open_store
 from tensortap.injector.console import say
-from tensortap.injector.endings import Endings
+from tensortap.injector.endings import Ending, Endings
 from tensortap.injector.origin import Origin
 from tensortap.injector.recording.output import Destination
 from tensortap.injector.recording.recorder import Recorder
 
-_SAGEMAKER_TRIAL = "/opt/ml/output/tensors"
+SAGEMAKER_TRIAL = "/opt/ml/output/tensors"
 
 
 class Session:
-    """A process that only imports a framework, as launchers and data loaders do, never gets a recorder."""
+    """A process that only imports a framework, as launchers and data loaders do, never gets a recorder.
 
-    def __init__(self, config: Config, destination: Destination) -> None:
-        self.config, self.destination = config, destination
+    Attributes:
+        origin: The launch, for injection's session.
+        configure: Gives the config when the recorder is made. A hook may have changed it by then.
+        locate: A hook's way to tell the worker's rank and the number of workers.
+        idle_reason: Why no step was recorded, should none be.
+        before_flush: What hooks still hold is written by these. They are told whether the trial ends.
+        is_capturing: Whether adapters are to find the steps.
+    """
+
+    def __init__(self, config: Config, destination: Destination, origin: Origin | None = None) -> None:
+        self.config, self.destination, self.origin = config, destination, origin
+        self.configure: Callable[[], Config] = lambda: config
+        self.locate: Callable[[], tuple[int, int]] | None = None
+        self.idle_reason = ""
+        self.before_flush: list[Callable[[bool], None]] = []
         self.versions: dict[str, str] = {}
         self.undo = ExitStack()
         #: True while Keras computes with PyTorch, whose adapter then stands aside so that nothing is recorded twice.
         self.keras_is_running = False
-        self._recorder: Recorder | None = None
-        self._endings = Endings(self._close)
-        os.register_at_fork(after_in_child=self._forked)
+        self.is_capturing, self.closed = origin is not None, False
+        self.current: Recorder | None = None
+        self._thread = threading.current_thread()
+        self._gaps: dict[str, str] = {}
 
     def recorder(self) -> Recorder:
-        if self._recorder is None:
-            self._recorder = Recorder(self.config, self.destination, self.versions)
-            self._endings.watch()
-        return self._recorder
+        return self.current or self.recorder_for(self.configure())
 
-    def finish(self, report_if_empty: bool) -> None:
-        if report_if_empty and self._recorder is None and self._trial_is_empty():
-            self.recorder()
-        self._close(*self._endings.ending())
+    def recorder_for(self, config: Config) -> Recorder:
+        """A change of config keeps the stream and the step numbers."""
+        if self.current is None:
+            self.current = Recorder(config, self.destination, self.versions)
+            self.note_thread()
+            for gap in self._gaps.items():
+                self.current.gap(*gap)
+            _recording.add(self)
+        elif config != self.current.config:
+            self._settle(False)
+            self.current = self.current.successor(config)
+        self.current.locate = self.locate or self.current.locate
+        return self.current
+
+    def note_thread(self) -> None:
+        """The calling thread is the one that trains, unless it is a graph's, for which that one waits."""
+        if type(thread := threading.current_thread()).__name__ != "_DummyThread":
+            self._thread = thread
+
+    def gap(self, what: str, reason: str) -> bool:
+        """States what was not captured, without starting the recorder. Returns whether that is news."""
+        is_new = what not in self._gaps
+        self._gaps.setdefault(what, reason)
+        if self.current is not None and is_new:
+            self.current.gap(what, reason)
+        return is_new
+
+    def is_at(self, location: str) -> bool:
+        folder, remote = self.destination.folder, self.destination.remote
+        if is_s3(location):
+            return remote is not None and location.rstrip("/") == remote.rstrip("/")
+        return folder is not None and os.path.realpath(location) == os.path.realpath(folder)
+
+    def stand_down(self, successor: Session) -> None:
+        """Ends automatic capture, as a hook takes over. What has been recorded stays."""
+        if not self.is_capturing:
+            return
+        self.is_capturing = False
+        if self.current is not None:
+            self.current = self.current.without_adapters()
         self.undo.close()
+        if successor is not self and not self.closed:
+            self.idle_reason = f"The script's own hook took over, and saves to {successor.destination.location}."
+            self.gap("Automatic capture, from here on", self.idle_reason)
+            self.recorder()
+
+    def flush(self, location: str) -> bool:
+        """For a reader in this process. One that runs beside the training thread reads just what has arrived."""
+        if self.closed or not self.is_at(location):
+            return False
+        if self.current is None and (self.is_capturing or not self._trial_is_empty()):
+            return False
+        if self._thread is not threading.current_thread() and self._thread.is_alive():
+            return False
+        self._settle(False)
+        return self.recorder().flush(upload=is_s3(location))
+
+    def finish(self, report_if_empty: bool, ending: Ending | None = None) -> None:
+        """By default the trial ends as the process does."""
+        if report_if_empty and self.current is None and not self.closed and self._trial_is_empty():
+            self.recorder()
+        self.close(*(ending or _recording.endings.ending()))
+        self.is_capturing = False
+        self.undo.close()
+
+    def close(self, status: str, reason: str) -> None:
+        if self.closed:
+            return
+        try:
+            self._settle(True)
+        finally:
+            self.closed = True
+            _recording.discard(self)
+            if self.current is not None:
+                self.current.idle_reason = self.idle_reason
+                self.current.close(status, reason)
+
+    def _settle(self, closing: bool) -> None:
+        for write in list(self.before_flush):
+            write(closing)
 
     def _trial_is_empty(self) -> bool:
         with suppress(StoreError):
             return not open_store(self.destination.location, retries=False).list(INDEX)
         return True
 
-    def _close(self, status: str, reason: str) -> None:
-        if self._recorder is not None:
-            self._recorder.close(status, reason)
 
-    def _forked(self) -> None:
+class _Recording:
+    """The sessions that have a recorder in this process. They end when it does."""
+
+    def __init__(self) -> None:
+        self._sessions: list[Session] = []
+        self._is_watching = False
+        self.endings = Endings(self.close)
+
+    def add(self, session: Session) -> None:
+        if session not in self._sessions:
+            self._sessions.append(session)
+        own_trials.writers.add(session.flush)
+        if not self._is_watching:
+            self._is_watching = True
+            self.endings.watch()
+
+    def discard(self, session: Session) -> None:
+        if session in self._sessions:
+            self._sessions.remove(session)
+        own_trials.writers.discard(session.flush)
+
+    def close(self, status: str, reason: str) -> None:
+        for session in list(self._sessions):
+            session.close(status, reason)
+
+    def forget(self) -> None:
         """The parent's unwritten steps are the parent's to write. A child that trains gets a recorder of its own."""
-        self._recorder = None
-        self._endings.forget()
-        self._endings = Endings(self._close)
+        for session in self._sessions:
+            session.current = None
+        self.endings.forget()
+        self._sessions, self._is_watching, self.endings = [], False, Endings(self.close)
 
 
+_recording = _Recording()
+os.register_at_fork(after_in_child=_recording.forget)
 _session: Session | None = None
+
+
+def running() -> Session | None:
+    """Injection's session, if injection is on."""
+    return _session
+
+
+def own(destination: Destination) -> Session:
+    """A session for a hook of the script's own, which ends with the process at the latest."""
+    session, pid = Session(Config(), destination), os.getpid()
+    own_trials.writers.add(session.flush)
+    atexit.register(lambda: session.finish(report_if_empty=os.getpid() == pid))
+    return session
 
 
 def attach(origin: Origin, framework: str, adapter: str) -> None:
     """`adapter` names, as `module:function`, a function that takes the session and patches the framework."""
-    if (session := _open(origin)) is None:
+    if (session := _open(origin)) is None or not session.is_capturing:
         return
     version = session.versions[framework] = str(getattr(sys.modules[framework], "__version__", "unknown"))
     module, _, function = adapter.partition(":")
@@ -91,15 +221,15 @@ def _open(origin: Origin) -> Session | None:
             say(f"{error} Nothing is recorded; training goes on.")
             os.environ[environment.DISABLE] = "config"  # one warning, rather than one from each child process
             return None
-        _session = Session(config, _destination(config, origin))
+        _session = Session(config, destination_of(config, origin), origin)
     return _session
 
 
-def _destination(config: Config, origin: Origin) -> Destination:
+def destination_of(config: Config, origin: Origin) -> Destination:
     if config.local_path:
         folder = os.path.join(origin.folder, os.path.expanduser(config.local_path))
     elif config.s3_path:
         return Destination(None, origin.token, config.s3_path)
     else:
-        folder = _SAGEMAKER_TRIAL if origin.on_sagemaker else os.path.join(origin.folder, "trials-out", origin.name)
+        folder = SAGEMAKER_TRIAL if origin.on_sagemaker else os.path.join(origin.folder, "trials-out", origin.name)
     return Destination(folder, origin.token, config.s3_path)

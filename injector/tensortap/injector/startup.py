@@ -24,18 +24,26 @@ ADAPTERS = {
 _NO = ("0", "false", "no", "off")
 
 
+def is_turned_off() -> bool:
+    disabled = os.environ.get(environment.DISABLE, "").strip().lower() not in ("", *_NO)
+    return disabled or os.environ.get(environment.USE_SMDEBUG, "").strip().lower() in _NO
+
+
 def start() -> None:
     """Safe to call twice, which a .pth file in a virtual environment does."""
-    if os.environ.get(environment.DISABLE, "").strip().lower() not in ("", *_NO):
-        return
-    if os.environ.get(environment.USE_SMDEBUG, "").strip().lower() in _NO:
-        return
-    if any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
+    if is_turned_off() or any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
         return
     injection = _Injection(Origin.of_this_process())
     ImportWatcher(ADAPTERS, injection.attach).install()
+    ImportWatcher(["smdebug"], _warn_if_shadowed).install()
     # Registered before the script can register anything, so it runs after the script's own exit handlers.
     atexit.register(injection.finish)
+
+
+def _warn_if_shadowed(name: str) -> None:
+    from tensortap.core.shadow import warn_if_shadowed
+
+    warn_if_shadowed()
 
 
 class _Injection:

@@ -39,11 +39,12 @@ _TOP_LEVEL = (
     "Rules",
     RULE_COLLECTIONS,
     "$schema",
+    "S3Path",  # in early SageMaker configs; no hook has ever read it
 )
 
 
-def load_config(path: str | os.PathLike[str]) -> Config:
-    return parse_config(read_document(path), os.fspath(path))
+def load_config(path: str | os.PathLike[str], *, script_fills_collections: bool = False) -> Config:
+    return parse_config(read_document(path), os.fspath(path), script_fills_collections=script_fills_collections)
 
 
 def read_document(path: str | os.PathLike[str]) -> Any:
@@ -74,21 +75,26 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def parse_config(document: Any, source: str = "debug config") -> Config:
-    """`source` names the document in errors."""
+def parse_config(document: Any, source: str = "debug config", *, script_fills_collections: bool = False) -> Config:
+    """`source` names the document in errors.
+
+    A collection that selects nothing is taken for a typo, unless the script that asks may go on to fill it.
+    """
     try:
-        return _config(document)
+        return _config(document, script_fills_collections)
     except ConfigError as error:
         raise ConfigError(f"{source}: {error}") from None
 
 
-def _config(document: Any) -> Config:
+def _config(document: Any, may_be_empty: bool) -> Config:
     top = members_of(document, _TOP_LEVEL, "")
     hook = _parameters(top.get("HookParameters", {}), parameters.HOOK, "HookParameters")
     entries = top.get("CollectionConfigurations", [])
     if not isinstance(entries, list | tuple):
         raise ConfigError('CollectionConfigurations must be a list, such as [{"CollectionName": "weights"}].')
-    collections = [_entry(entry, hook, f"CollectionConfigurations[{n}]") for n, entry in enumerate(entries)]
+    collections = [
+        _entry(entry, hook, f"CollectionConfigurations[{n}]", may_be_empty) for n, entry in enumerate(entries)
+    ]
     if hook.get("save_all") and all(collection.name != "all" for collection in collections):
         collections.append(_collection("all", {}, hook, "HookParameters"))
     if hook.get("include_regex"):
@@ -105,7 +111,9 @@ def _config(document: Any) -> Config:
         collections.append(dataclasses.replace(_collection("losses", {}, hook, "HookParameters"), follows=True))
     rules = parse_rules(top.get("Rules", []))
     for_rules = _for_rules(top, rules, hook, collections[: len(requested)])
-    return Config(*_paths(top), (*collections, *for_rules), requested, health, _options(hook, health), rules)
+    options, defaults = _options(hook, health), _collection("", {}, hook, "HookParameters")
+    everything = (*collections, *for_rules)
+    return Config(*_paths(top), everything, requested, health, options, rules, defaults, hook.get("save_all", False))
 
 
 def _for_rules(top: Values, rules: tuple[RuleSpec, ...], hook: Values, users: list[Collection]) -> list[Collection]:
@@ -158,11 +166,11 @@ def _options(hook: Values, health: bool) -> Options:
     return Options(**given)
 
 
-def _entry(entry: Any, hook: Values, where: str) -> Collection:
-    return _collection(*_named(entry, where, {}), hook, f"{where}.CollectionParameters")
+def _entry(entry: Any, hook: Values, where: str, may_be_empty: bool) -> Collection:
+    return _collection(*_named(entry, where, {}, may_be_empty), hook, f"{where}.CollectionParameters")
 
 
-def _named(entry: Any, where: str, defined: Mapping[str, Collection]) -> tuple[str, Values]:
+def _named(entry: Any, where: str, defined: Mapping[str, Collection], may_be_empty: bool = False) -> tuple[str, Values]:
     """An entry's name and parameters."""
     members = members_of(entry, ("CollectionName", "CollectionParameters"), where)
     if "CollectionName" not in members:
@@ -171,10 +179,10 @@ def _named(entry: Any, where: str, defined: Mapping[str, Collection]) -> tuple[s
     at = f"{where}.CollectionParameters"
     own = _parameters(members.get("CollectionParameters", {}), parameters.COLLECTION, at)
     known = [*BUILT_IN_COLLECTIONS, *defined]
-    if name not in known and not any(own.get(key) for key in ("include_regex", "kinds", "layer_types")):
+    if not (may_be_empty or name in known or "include_regex" in own or own.get("kinds") or own.get("layer_types")):
         raise ConfigError(
             f"{where}.CollectionName is {name!r}, which is not built in.{did_you_mean(name, known)} "
-            f"Use one of {', '.join(known)}, or give the collection an include_regex."
+            f"Use one of {', '.join(known)}, or give it an include_regex: an empty one if the script fills it."
         )
     return name, own
 

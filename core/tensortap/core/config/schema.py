@@ -30,6 +30,7 @@ def json_schema() -> dict[str, Any]:
         "additionalProperties": False,
         "properties": {
             "$schema": {"type": "string"},
+            "S3Path": {"description": "From early SageMaker configs. It is ignored."},
             "LocalPath": {
                 "description": "The trial's folder or, with S3OutputPath, the spool.",
                 **_nullable(TEXT.schema),

@@ -61,6 +61,7 @@ class Collection:
     Attributes:
         full: Whether the values themselves are saved.
         follows: Whether the collection is also saved at each step at which another one is.
+        names: Members that a script has named in full.
     """
 
     name: str
@@ -71,14 +72,15 @@ class Collection:
     statistics: tuple[str, ...] = ()
     full: bool = True
     follows: bool = False
+    names: frozenset[str] = frozenset()
 
     def holds(self, info: TensorInfo) -> bool:
         if info.kind in self.kinds and (not self.layer_types or info.layer_type.lower() in self.layer_types):
             return True
-        return any(pattern.search(info.name) for pattern in self.patterns)
+        return info.name in self.names or any(pattern.search(info.name) for pattern in self.patterns)
 
     def may_hold(self, kind: Kind) -> bool:
-        return kind in self.kinds or bool(self.patterns)
+        return kind in self.kinds or bool(self.patterns or self.names)
 
     def describe(self) -> dict[str, Any]:
         """As a trial stores it, in the config's own words."""
@@ -150,6 +152,7 @@ class Config:
     requested: The names of the collections that the user asked for.
     health: Whether the health record is kept.
     rules: What a supervisor is to evaluate.
+    defaults: A collection with no members that has the hook parameters, for those that a script adds.
     """
 
     local_path: str | None = None
@@ -159,3 +162,5 @@ class Config:
     health: bool = False
     options: Options = field(default_factory=Options)
     rules: tuple[RuleSpec, ...] = ()
+    defaults: Collection | None = None
+    save_all: bool = False

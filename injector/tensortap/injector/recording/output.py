@@ -48,7 +48,7 @@ class Destination:
 
 
 class Output:
-    """Made, and told to `finish_upload`, by the training thread. The rest runs in the writer's thread."""
+    """Made, and told to wait for the upload, by the training thread. The rest runs in the writer's thread."""
 
     def __init__(self, destination: Destination, stream: Stream, facts: Mapping[str, Any]) -> None:
         self._destination, self._stream, self._facts = destination, stream, facts
@@ -159,6 +159,10 @@ class Output:
             self._compactor.finish()
         with self._surviving(None):
             self._markers.end(status, reason)
+
+    def catch_up_upload(self) -> None:
+        if self._uploader:
+            self._uploader.catch_up()
 
     def finish_upload(self) -> None:
         if self._uploader and self._uploader.finish() and not self._destination.folder:

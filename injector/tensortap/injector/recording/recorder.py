@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import platform
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,10 @@ class Recorder:
         self.locate: Callable[[], tuple[int, int]] = lambda: (0, 1)
         self.location = destination.location
         self.before_close: list[Callable[[], None]] = []
+        #: An adapter that counts a step only at its end sets this to what gives the mode of one that has begun to run.
+        self.under_way: Callable[[], ModeKeys | None] = lambda: None
+        #: Why no step ran, if the caller knows better than the recorder.
+        self.idle_reason = ""
         self._destination, self._versions = destination, versions
         self._counts = dict.fromkeys(ModeKeys, 0)
         self._total = 0
@@ -48,6 +53,8 @@ class Recorder:
         }
         self._cap = EvalCap(self.options.eval_cap)
         self._saved_from = 0
+        self._saved_names: set[str] = set()
+        self._latest_other = _TRAIN, -1, -1
         self._rank = 0
         self._writer: Writer | None = None
         self._events: dict[str, set[str]] = {}
@@ -62,6 +69,14 @@ class Recorder:
 
     def steps_begun(self, mode: ModeKeys) -> int:
         return self._counts[mode]
+
+    def latest_step(self) -> tuple[ModeKeys, int, int]:
+        """The mode, the number and the global number of the step under way, else of the last one, else of the first."""
+        if (mode := self.under_way()) is not None or not self._total:
+            return mode or _TRAIN, self._counts[mode or _TRAIN], self._total
+        if self._latest_other[2] == self._total - 1:
+            return self._latest_other
+        return _TRAIN, self._counts[_TRAIN] - 1, self._total - 1
 
     def due(self, mode: ModeKeys, ahead: int = 0) -> int:
         """The collections due at the next step of a mode, or at one further ahead."""
@@ -100,6 +115,7 @@ class Recorder:
                     "They are counted but not saved. Raise eval_cap, or set it to 'off', to keep them.",
                 )
             self._cap.count(due := allowed)
+            self._latest_other = mode, number, self._total
         self._counts[mode] += 1
         self._total += 1
         return Step(mode, number, self._total - 1, self.draft(due, ops), sampled)
@@ -142,6 +158,36 @@ class Recorder:
         """Adds readings to a TRAIN step, whether or not it has been committed."""
         if draft.readings:
             self.commit(Step(_TRAIN, number, None, draft), ops)
+
+    def count_as_saved(self, collections: Iterable[str]) -> None:
+        """For a tensor that a script has put into collections that do not select it."""
+        self._saved_names.update(collections)
+
+    def flush(self, upload: bool) -> bool:
+        """Waits until what has been committed can be read. Returns whether any of it was new."""
+        if self._closed or (self.muted and not self._writer):
+            return False
+        return (self._writer or self._open()).flush(upload)
+
+    def successor(self, config: Config) -> Recorder:
+        """A recorder that goes on with this one's stream and step numbers under another config. This one stops."""
+        new = copy.copy(self)
+        new.config, new.options, new.selection = config, config.options, Selection(config.collections)
+        new.before_close, new.under_way, new._counts = [], lambda: None, dict(self._counts)
+        new._planned, new._cap = (ModeKeys.GLOBAL, -1, (0, False)), EvalCap(config.options.eval_cap)
+        new._saved_from = ALWAYS if self._saved_from else 0
+        new.count_as_saved(self.selection.names(self._saved_from))
+        self._closed = True
+        if self._writer:
+            self._writer.flush(upload=False)  # a flush must not hold both selections' targets for one column
+        return new
+
+    def without_adapters(self) -> Recorder | None:
+        """Lets the adapters finish, and cuts off their graphs, which go on reporting. None if they wrote nothing."""
+        self._closed = self._closed or not self._writer
+        for finish in self.before_close:
+            self.guard("the last step", finish)
+        return self.successor(self.config) if self._writer else None
 
     def note(self, type: str, key: str = "", /, **facts: Any) -> bool:
         """Writes an event into the trial, unless one of this type and key is there. Returns whether it did."""
@@ -196,6 +242,8 @@ class Recorder:
         if not self._saved_from:
             if self._total:
                 reason = f"The config selects no tensor in the {self._total} steps that ran. Check its schedules."
+            elif self.idle_reason:
+                reason = self.idle_reason
             elif self._versions:
                 reason = f"The script imported {' and '.join(self._versions)}, but ran no model and no update."
             else:
@@ -203,7 +251,7 @@ class Recorder:
             self.gap("Nothing captured", reason)
             say(f"Nothing captured. {reason}")
             return
-        for name in sorted(set(self.config.requested) - self.selection.names(self._saved_from)):
+        for name in sorted(set(self.config.requested) - self.selection.names(self._saved_from) - self._saved_names):
             self.gap(f"Collection {name}", "No tensor belonged to it at any step of its schedule.")
 
     def _open(self) -> Writer:

@@ -32,10 +32,11 @@ class Writer:
 
     def __init__(self, output: Output, limit: int) -> None:
         self._output, self._limit = output, limit
-        self._queue: deque[tuple[Step | RowStep | dict[str, Any], int]] = deque()
+        self._queue: deque[tuple[Step | RowStep | dict[str, Any] | threading.Event, int]] = deque()
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._submitted = self._written = self._woken_at = 0
         self._stuck_at: int | None = None
+        self._flushed_at = -1, False
         self._dropped = 0
         self._ending: tuple[str, str] | None = None
         self._thread = threading.Thread(target=self._run, name="tensortap-writer", daemon=True)
@@ -64,6 +65,21 @@ class Writer:
 
     def note(self, event: dict[str, Any]) -> None:
         self._queue.append((event, 0))
+
+    def flush(self, upload: bool) -> bool:
+        """Waits until all that was submitted is in the folder, or on S3. False if that was nothing new."""
+        is_new = self._flushed_at != (self._submitted, upload) or bool(self._queue)
+        if is_new and self._thread.is_alive():
+            self._flushed_at = self._submitted, upload
+            self._queue.append((done := threading.Event(), 0))
+            self._wake.put(None)
+            written = None
+            while written != self._written and not done.is_set():
+                written = self._written
+                done.wait(PATIENCE_SECONDS)
+            if upload:
+                self._output.catch_up_upload()
+        return is_new
 
     def close(self, status: str, reason: str) -> None:
         self._ending = status, reason
@@ -109,11 +125,14 @@ class Writer:
                 self._output.flush()
         self._output.close(*ending)
 
-    def _write(self, item: Step | RowStep | dict[str, Any], size: int) -> None:
+    def _write(self, item: Step | RowStep | dict[str, Any] | threading.Event, size: int) -> None:
         if isinstance(item, tuple):
             self._output.add_rows(item)
         elif isinstance(item, dict):
             self._output.note(item)
+        elif isinstance(item, threading.Event):
+            self._output.flush()
+            item.set()
         else:
             # With a backlog, the page cache is worth its cost: it takes in a burst faster than a slow disk does.
             self._output.add(item, cached=2 * (self._submitted - self._written) > self._limit)

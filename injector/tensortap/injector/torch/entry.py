@@ -43,7 +43,7 @@ def attach(session: Session) -> ExitStack:
 
 
 @never_compiled
-def _outside_dynamo(hear: Function, original: Function, args: Any, kwargs: Any) -> Any:
+def outside_dynamo(hear: Function, original: Function, args: Any, kwargs: Any) -> Any:
     """In a compiled function, Dynamo compiles every frame that runs. Ours must not be; the original's must still be."""
     callback = set_eval_frame(None)
 
@@ -121,7 +121,7 @@ class _Entry:
                 return original(*args, **kwargs)
             if get_eval_frame_callback() is None:
                 return hear(original, args, kwargs)
-            return _outside_dynamo(hear, original, args, kwargs)
+            return outside_dynamo(hear, original, args, kwargs)
 
         return wrapper
 

@@ -61,6 +61,10 @@ class Routine:
         self._value = 0.0
         self._previous: tuple[Taped, Args] | None = None
 
+    @property
+    def is_in_step(self) -> bool:
+        return self._taped is not None
+
     def consider(self) -> None:
         """After an update that `Training` has followed."""
         training, recorder = self._training, self._recorder

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch import context, probes
 from tensortap.injector.torch.activations import Activations
@@ -55,6 +56,7 @@ class Tracker:
         self._thread, self._thread_id = current_thread(), get_ident()
         self._trained = self._in_step = self._stepped = False
         recorder.before_close.append(self._finish)
+        recorder.under_way = self._under_way
 
     def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """An outermost call of a module."""
@@ -195,6 +197,13 @@ class Tracker:
                     self._switch.watched(inner, args, kwargs, seen.for_replay(), self._lanes.models.known)
             except CannotReplay as error:
                 self._recorder.gap(what, str(error))
+
+    def _under_way(self) -> ModeKeys | None:
+        """The mode of a step that has had its forward pass, and is not counted yet."""
+        pending = self._forward.pending
+        if pending and not (pending[-1].with_grad and pending[-1].training):
+            return None if self._training.phase.backwards else ModeKeys.EVAL
+        return ModeKeys.TRAIN if pending or self._training.phase.backwards or self._routine.is_in_step else None
 
     def _finish(self) -> None:
         self._forward.watch.stop()
