@@ -89,7 +89,7 @@ class Recording:
         """Empties the spool of this job's streams, once they are `delivered`. A trial that is not a spool stays."""
         if self._uploader is None:
             return
-        for key in self._store.list(keys.INDEX) | self._store.list(keys.TENSORS):
+        for key in [key for folder in (keys.INDEX, keys.TENSORS, keys.TENSORBOARD) for key in self._store.list(folder)]:
             if f"-{self._token}-" in key:
                 self._store.delete(key)
 

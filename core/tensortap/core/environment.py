@@ -3,6 +3,8 @@
 CONFIG = "TENSORTAP_CONFIG"
 SMDEBUG_CONFIG = "SMDEBUG_CONFIG_FILE_PATH"
 SAGEMAKER_CONFIG_FILE = "/opt/ml/input/config/debughookconfig.json"
+TENSORBOARD_CONFIG = "TENSORBOARD_CONFIG_FILE_PATH"
+SAGEMAKER_TENSORBOARD_FILE = "/opt/ml/input/config/tensorboardoutputconfig.json"
 DISABLE = "TENSORTAP_DISABLE"
 USE_SMDEBUG = "USE_SMDEBUG"
 #: Set by a supervisor to its token (`format.keys.new_token`), so that its workers' streams join its own.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
 from tensortap.core.errors import ObjectMissing, StoreError
 from tensortap.core.format import keys, markers
+from tensortap.core.mirror import Mirror
 from tensortap.core.stores import FolderStore, Store
 
 _ROUND_SECONDS = 1.0
@@ -18,22 +20,15 @@ _KEPT_BYTES = 1 << 30
 _KEPT_FILES = 2000
 
 
-class Uploader:
-    """Mirrors the streams that `owns` accepts, in rounds, from a thread of its own.
+class _InRounds(ABC):
+    """Uploads a folder in rounds, from a thread of its own."""
 
-    Data goes before the segments that point to it, and end markers go last, so the copy is a valid trial at any moment.
-    """
+    _what: str
 
-    def __init__(
-        self, spool: FolderStore, remote: Store, owns: Callable[[keys.Stream], bool], warn: Callable[[str], None]
-    ) -> None:
-        self._spool, self._remote, self._owns, self._warn = spool, remote, owns, warn
-        self._index: set[str] = set()
-        self._kept: dict[str, int] = {}
-        self._kept_bytes = 0
+    def __init__(self, spool: FolderStore, remote: Store, warn: Callable[[str], None]) -> None:
+        self._spool, self._remote, self._warn = spool, remote, warn
         self._error: StoreError | None = None
-        self._progressed = self._vouched = time.monotonic()
-        self._alive: list[keys.Stream] = []
+        self._progressed = time.monotonic()
         self._in_round = threading.Lock()
         self._finishing, self._abandoned, self._done = threading.Event(), threading.Event(), threading.Event()
 
@@ -51,7 +46,7 @@ class Uploader:
                 self._abandoned.set()
                 cause = self._error or ("The upload hangs." if hangs else "The upload was interrupted.")
                 self._warn(
-                    f"The trial did not reach {self._remote.location}. {cause} "
+                    f"The {self._what} did not reach {self._remote.location}. {cause} "
                     f"What is missing there is in {self._spool.location}."
                 )
                 return False
@@ -70,7 +65,7 @@ class Uploader:
                 complete = self.sync()
             except StoreError as error:
                 if not warned:
-                    self._warn(f"{error} Meanwhile the trial is kept in {self._spool.location}.")
+                    self._warn(f"{error} Meanwhile the {self._what} is kept in {self._spool.location}.")
                 complete, warned, self._error = False, True, error
             if complete and last_round:
                 self._done.set()
@@ -81,6 +76,48 @@ class Uploader:
         """One round. False when a file was merged away meanwhile, and another round is needed to catch up."""
         with self._in_round:
             return self._sync()
+
+    @abstractmethod
+    def _sync(self) -> bool: ...
+
+    def _progress(self) -> None:
+        self._progressed, self._error = time.monotonic(), None
+
+
+class FolderUploader(_InRounds):
+    """Mirrors a folder of event files that is no part of a trial."""
+
+    _what = "output for TensorBoard"
+
+    def __init__(self, folder: FolderStore, remote: Store, warn: Callable[[str], None]) -> None:
+        super().__init__(folder, remote, warn)
+        self._mirror = Mirror(folder, remote, "", lambda key: True)
+
+    def _sync(self) -> bool:
+        self._mirror.sync(self._finishing.is_set(), self._progress)
+        return True
+
+
+class Uploader(_InRounds):
+    """Mirrors the streams that `owns` accepts.
+
+    Data goes before the segments that point to it, and end markers go last, so the copy is a valid trial at any moment.
+    """
+
+    _what = "trial"
+
+    def __init__(
+        self, spool: FolderStore, remote: Store, owns: Callable[[keys.Stream], bool], warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(spool, remote, warn)
+        self._owns = owns
+        self._index: set[str] = set()
+        self._kept: dict[str, int] = {}
+        self._kept_bytes = 0
+        self._vouched = time.monotonic()
+        self._alive: list[keys.Stream] = []
+        self._names: list[str] = []
+        self._board = Mirror(spool, remote, keys.TENSORBOARD, lambda key: any(name in key for name in self._names))
 
     def _sync(self) -> bool:
         listings = [found for found in keys.parse_index(self._spool.list(keys.INDEX)) if self._owns(found.stream)]
@@ -103,6 +140,8 @@ class Uploader:
             for key in listing.superseded:
                 self._index.discard(key)
                 self._delete(key)
+        self._names = [str(found.stream) for found in listings]
+        self._board.sync(self._finishing.is_set(), self._progress)
         return complete
 
     def _copy_tensors(self, stream: keys.Stream) -> None:
@@ -118,7 +157,10 @@ class Uploader:
 
     def _copy(self, key: str) -> None:
         self._remote.put_file(key, self._spool.path(key))
-        self._progressed, self._error = time.monotonic(), None
+        self._progress()
+
+    def _progress(self) -> None:
+        super()._progress()
         if self._progressed - self._vouched >= markers.BEAT_SECONDS:
             self._vouch()
 

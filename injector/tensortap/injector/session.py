@@ -221,6 +221,8 @@ def _open(origin: Origin) -> Session | None:
             say(f"{error} Nothing is recorded; training goes on.")
             os.environ[environment.DISABLE] = "config"  # one warning, rather than one from each child process
             return None
+        if (board := config.options.tensorboard_dir) and "://" not in board:
+            config = config.with_tensorboard_dir(os.path.join(origin.folder, os.path.expanduser(board)))
         _session = Session(config, destination_of(config, origin), origin)
     return _session
 

@@ -150,5 +150,5 @@ HOOK: Mapping[str, Parameter] = {
     "save_incident_batch": Parameter(BOOLEAN, "Save the raw batch of the first non-finite step."),
     "queue_megabytes": Parameter(_whole(1), "The most memory that tensors waiting to be written may take."),
     "export_tensorboard": Parameter(BOOLEAN, "Also write TensorBoard event files."),
-    "tensorboard_dir": Parameter(TEXT, "The folder for TensorBoard event files."),
+    "tensorboard_dir": Parameter(TEXT, "The folder or s3:// path for TensorBoard event files."),
 }

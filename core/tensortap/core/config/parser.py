@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tensortap.core.config import parameters
+from tensortap.core.config import parameters, tensorboard
 from tensortap.core.config.health import health_collections
 from tensortap.core.config.members import Values, members_of, value_of
 from tensortap.core.config.rules import parse_rules
@@ -44,7 +44,11 @@ _TOP_LEVEL = (
 
 
 def load_config(path: str | os.PathLike[str], *, script_fills_collections: bool = False) -> Config:
-    return parse_config(read_document(path), os.fspath(path), script_fills_collections=script_fills_collections)
+    """As a training process reads it: a job's place for TensorBoard's files overrides the config's."""
+    config = parse_config(read_document(path), os.fspath(path), script_fills_collections=script_fills_collections)
+    if board := tensorboard.config_path():
+        return config.with_tensorboard_dir(tensorboard.local_path(read_document(board), board))
+    return config
 
 
 def read_document(path: str | os.PathLike[str]) -> Any:
@@ -106,7 +110,8 @@ def _config(document: Any, may_be_empty: bool) -> Config:
         # Hook parameters steer the health record only when there are no collections for them to steer.
         steering = {} if collections else hook
         schedules = _schedules([steering], AUTO, "HookParameters")
-        collections += health_collections(schedules, _statistics(steering), steering.get("save_raw_tensor", False))
+        record = health_collections(schedules, _statistics(steering), steering.get("save_raw_tensor", False))
+        collections += [dataclasses.replace(one, drawn=hook.get("save_histogram", True)) for one in record]
     elif "losses" not in requested:
         collections.append(dataclasses.replace(_collection("losses", {}, hook, "HookParameters"), follows=True))
     rules = parse_rules(top.get("Rules", []))
@@ -127,7 +132,7 @@ def _for_rules(top: Values, rules: tuple[RuleSpec, ...], hook: Values, users: li
     for entry, where in entries:
         known = {one.name: one for one in (*collections, *users) if one.name not in BUILT_IN_COLLECTIONS}
         name, own = _named(entry, where, known)
-        collection = _collection(name, own, {}, where)
+        collection = _collection(name, own, {"save_histogram": False}, where)
         if not any(key.rpartition(".")[2] in ("save_interval", "save_steps") for key in own):
             collection = dataclasses.replace(collection, schedules=_schedules([own, hook], AUTO, where))
         if like := None if collection.kinds or collection.patterns else known.get(name):
@@ -163,6 +168,7 @@ def _options(hook: Values, health: bool) -> Options:
         given["eval_cap"] = None
     # Rules compare the workers' health records, so by default each keeps one.
     given.setdefault("include_workers", "all" if health else "one")
+    given["export_tensorboard"] = bool(given.get("export_tensorboard") or given.get("tensorboard_dir"))
     return Options(**given)
 
 
@@ -199,6 +205,7 @@ def _collection(name: str, own: Values, hook: Values, where: str) -> Collection:
         patterns=own.get("include_regex", ()),
         statistics=_statistics(form),
         full=form.get("save_raw_tensor", False) or not (form.get("reductions") or form.get("save_shape")),
+        drawn=form.get("save_histogram", True),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensortap.core.kinds import ACTIVATIONS, Kind, TensorInfo
@@ -61,6 +61,7 @@ class Collection:
     Attributes:
         full: Whether the values themselves are saved.
         follows: Whether the collection is also saved at each step at which another one is.
+        drawn: Whether its members get a histogram while TensorBoard's files are written.
         names: Members that a script has named in full.
     """
 
@@ -73,6 +74,7 @@ class Collection:
     full: bool = True
     follows: bool = False
     names: frozenset[str] = frozenset()
+    drawn: bool = True
 
     def holds(self, info: TensorInfo) -> bool:
         if info.kind in self.kinds and (not self.layer_types or info.layer_type.lower() in self.layer_types):
@@ -164,3 +166,6 @@ class Config:
     rules: tuple[RuleSpec, ...] = ()
     defaults: Collection | None = None
     save_all: bool = False
+
+    def with_tensorboard_dir(self, place: str) -> Config:
+        return replace(self, options=replace(self.options, export_tensorboard=True, tensorboard_dir=place))

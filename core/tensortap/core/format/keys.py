@@ -12,6 +12,8 @@ from tensortap.core.modes import ModeKeys
 
 INDEX = "index"
 TENSORS = "tensors"
+#: Where event files go, unless the config names another place.
+TENSORBOARD = "tensorboard"
 
 _KEY = re.compile(r"index/(\d{13})-([0-9a-f]{8})-(worker|host)(\d{1,6})of(\d{1,6})-([0-9a-f]{4})\.(.+)", re.ASCII)
 _SEGMENT = re.compile(r"(\d{9})-(\d{9})-(\d{1,12})-([0-9a-f]{8})\.safetensors", re.ASCII)

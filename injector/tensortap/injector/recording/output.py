@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensortap.core.format.keys import Stream
+from tensortap.core.format.keys import TENSORBOARD, Stream
 from tensortap.core.format.markers import Markers
 from tensortap.core.format.segment import STEP_FIELDS, Contents, write_segment
 from tensortap.core.format.tensors import write_tensors
@@ -27,6 +27,9 @@ from tensortap.injector.recording.compactor import Compactor
 from tensortap.injector.recording.draft import Step, numbers_of
 from tensortap.injector.recording.rows import Rows, RowStep
 from tensortap.injector.recording.selection import Target
+
+if TYPE_CHECKING:
+    from tensortap.injector.recording.board_feed import BoardFeed
 
 #: Records are flushed early at this size, and dropped at twice that if they cannot be written.
 _BUFFER_BYTES = 8 << 20
@@ -58,6 +61,7 @@ class Output:
         self._compactor = Compactor(self._store, lambda error: self._warn(str(error)))
         self._staging = Staging()
         self._uploader: Uploader | None = None
+        self._board: BoardFeed | None = None
         self._started = self._warned = False
         self._files = self._flushes = self._buffered = 0
         self._steps, self._rows = array("d"), Rows()
@@ -72,6 +76,12 @@ class Output:
                 self._uploader = Uploader(self._store, remote, stream.__eq__, say)
                 with suppress(RuntimeError):  # the interpreter is exiting; `finish_upload` copes
                     self._uploader.start()
+
+    def feed_tensorboard(self, place: str | None) -> None:
+        """By default the files go into the trial. Call it before `open`."""
+        from tensortap.injector.recording.board_feed import BoardFeed  # not for the runs that do without
+
+        self._board = BoardFeed(place or self._store.path(TENSORBOARD), self._stream, self.lose)
 
     def open(self) -> None:
         with self._surviving(None):
@@ -155,6 +165,8 @@ class Output:
 
     def close(self, status: str, reason: str) -> None:
         self.flush()
+        if self._board and self._lost:  # it failed in that flush
+            self.flush()
         with self._surviving(None):
             self._compactor.finish()
         with self._surviving(None):
@@ -165,6 +177,8 @@ class Output:
             self._uploader.catch_up()
 
     def finish_upload(self) -> None:
+        if self._board:
+            self._board.finish()
         if self._uploader and self._uploader.finish() and not self._destination.folder:
             shutil.rmtree(self.location, ignore_errors=True)
 
@@ -184,6 +198,8 @@ class Output:
         self._compactor.add(write_segment(self._store, self._stream, self._flushes, contents, columns))
         self._flushes += 1
         self._events, self._lost, self._flushed_progress = [], Counter(), contents.progress
+        if self._board:
+            self._board.add(contents.steps, self._columns)
         self._clear_records()
 
     def _clear_records(self) -> None:

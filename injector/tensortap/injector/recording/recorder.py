@@ -33,7 +33,7 @@ _EVAL_SHARE_OF_BUDGET = 0.25
 class Recorder:
     def __init__(self, config: Config, destination: Destination, versions: Mapping[str, str]) -> None:
         self.config, self.options = config, config.options
-        self.selection = Selection(config.collections)
+        self.selection = Selection(config.collections, config.options.export_tensorboard)
         #: The adapter sets this to what gives the worker's rank and the number of workers. It is asked until the first
         #: step is written, since a process group is formed after the framework is imported.
         self.locate: Callable[[], tuple[int, int]] = lambda: (0, 1)
@@ -172,7 +172,8 @@ class Recorder:
     def successor(self, config: Config) -> Recorder:
         """A recorder that goes on with this one's stream and step numbers under another config. This one stops."""
         new = copy.copy(self)
-        new.config, new.options, new.selection = config, config.options, Selection(config.collections)
+        new.config, new.options = config, config.options
+        new.selection = Selection(config.collections, config.options.export_tensorboard)
         new.before_close, new.under_way, new._counts = [], lambda: None, dict(self._counts)
         new._planned, new._cap = (ModeKeys.GLOBAL, -1, (0, False)), EvalCap(config.options.eval_cap)
         new._saved_from = ALWAYS if self._saved_from else 0
@@ -264,11 +265,11 @@ class Recorder:
             "collections": [collection.describe() for collection in self.config.collections],
         }
         output = Output(self._destination, Stream.new(self._destination.token, "worker", self._rank, size), facts)
+        if self.options.export_tensorboard:
+            output.feed_tensorboard(self.options.tensorboard_dir)
         self._writer = Writer(output, self.options.queue_megabytes << 20)
         for event in self._early_events:
             self._writer.note(event)
         if self.config.rules:
             self.gap("Rules", "They are evaluated by `tensortap run` and by estimators, not by the training process.")
-        if self.options.export_tensorboard:
-            self.gap("TensorBoard event files", "This version does not write them.")
         return self._writer

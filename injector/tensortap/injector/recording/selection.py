@@ -16,7 +16,7 @@ from tensortap.core.format.segment import Column, Listed, Shard
 from tensortap.core.format.tensors import LOCATION_FIELDS
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
-from tensortap.core.statistics import fields_of, groups_for
+from tensortap.core.statistics import HISTOGRAM, fields_of, groups_for
 
 #: The bit of tensors that are saved whatever the config says.
 ALWAYS = 1
@@ -63,7 +63,8 @@ class Slot:
 
 
 class Selection:
-    def __init__(self, collections: Sequence[Collection]) -> None:
+    def __init__(self, collections: Sequence[Collection], for_tensorboard: bool = False) -> None:
+        self._for_tensorboard = for_tensorboard
         self._collections = [(2 << number, collection) for number, collection in enumerate(collections)]
         self._schedules: dict[ModeKeys, dict[Schedule, int]] = {mode: {} for mode in ModeKeys}
         for mode, sharing in self._schedules.items():
@@ -112,7 +113,10 @@ class Selection:
         if collections == ALWAYS:
             return Form(full=True)
         asking = [collection for bit, collection in self._collections if bit & collections]
-        groups = groups_for(name for collection in asking for name in collection.statistics)
+        statistics = [name for collection in asking for name in collection.statistics]
+        if self._for_tensorboard:
+            statistics += [HISTOGRAM if collection.drawn else "mean" for collection in asking]
+        groups = groups_for(statistics)
         return Form(
             tuple(group for group in groups if group != "update"),
             any(collection.full for collection in asking),
