@@ -11,7 +11,7 @@ ENGINE ?=
 # $(call environment,FRAMEWORK,GROUPS)
 environment = PYTHON="$(PYTHON)" scripts/environment "$(CACHE)/environments/$(1)" $(1) $(2)
 
-.PHONY: help demo environments test lint format bench
+.PHONY: help demo environments peer test lint format bench
 
 help:
 	@echo "make demo    train a small model under tensortap, and show what was recorded"
@@ -31,7 +31,12 @@ environments:
 	@$(call environment,tensorflow-estimator)
 	@$(call environment,mxnet)
 
-test: environments $(if $(ENGINE),wheels-pytorch wheels-tensorflow wheels-mxnet)
+# The real smdebug, which the benchmarks and the differential test run beside us.
+peer:
+	@test -e "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
+	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && touch "$(PEER)/.installed"; }
+
+test: environments peer $(if $(ENGINE),wheels-pytorch wheels-tensorflow wheels-mxnet)
 	$(PYTEST) -m "not docker"
 	$(if $(ENGINE),TENSORTAP_TEST_WHEELS="$(WHEELS)" $(ENGINE)) $(PYTEST) -m docker
 
@@ -47,9 +52,7 @@ format:
 	"$(BIN)/ruff" check --fix-only .
 	"$(BIN)/ruff" format .
 
-bench: environments
-	@test -e "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
-	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && touch "$(PEER)/.installed"; }
+bench: environments peer
 	"$(BIN)/python" benchmarks/overhead.py --by-hand --smdebug "$(PEER)/bin/python"
 	"$(BIN)/python" benchmarks/footprint.py
 	"$(CACHE)/environments/tensorflow/bin/python" benchmarks/other_frameworks.py keras keras-xla

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from tensortap.core import own_trials
 from tensortap.core.errors import (
     ConfigError,
     FormatError,
@@ -55,7 +56,7 @@ class Index:
 
     def read(self, work: Callable[[Snapshot], Result]) -> Result:
         """A live job may merge a segment away between our listing and our read. The next listing has its successor."""
-        if self.follows and not self._view.has_ended and time.monotonic() > self._stale_at:
+        if self.follows and not self._view.has_ended and self._is_stale():
             self.refresh()
         for _ in range(_MOST_RETRIES):
             try:
@@ -67,9 +68,13 @@ class Index:
                     raise
         return work(self._view)
 
+    def _is_stale(self) -> bool:
+        return time.monotonic() > self._stale_at or own_trials.catch_up(self.store.location) != self._own_version
+
     def _list(self, earlier: Snapshot | None) -> Snapshot:
         """What smdebug wrote to the path is the first attempt."""
         began = time.monotonic()
+        self._own_version = own_trials.catch_up(self.store.location)
         known = {one.stream: one.segments[-1].last for one in parse_index(self.reads.sizes) if one.segments}
         for _ in range(_MOST_RETRIES):
             sizes = self.store.list(INDEX)

@@ -53,7 +53,7 @@ class Tensor:
 
     @property
     def is_scalar(self) -> bool:
-        return self._index.read(lambda view: all(not column.ndim for column in view.columns(self.name)))
+        return self._index.read(lambda view: all(not c.ndim or VALUE in c.fields for c in view.columns(self.name)))
 
     @property
     def statistics(self) -> tuple[str, ...]:

@@ -1,0 +1,3 @@
+from tensortap.injector.hooks import Collection, CollectionKeys
+
+__all__ = ["Collection", "CollectionKeys"]

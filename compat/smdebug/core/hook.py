@@ -1,0 +1,3 @@
+from tensortap.injector.hooks.base import BaseHook
+
+__all__ = ["BaseHook"]

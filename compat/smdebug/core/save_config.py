@@ -1,0 +1,3 @@
+from tensortap.injector.hooks import SaveConfig, SaveConfigMode
+
+__all__ = ["SaveConfig", "SaveConfigMode"]

@@ -1,0 +1,107 @@
+"""How hooks hear of calls and backward passes.
+
+Nothing is attached to a model, so copying, pickling, scripting and compiling one work as without a hook. The reasons
+for wrapping `Module.__call__` are those of the automatic adapter's `entry`.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_dynamo_compiling
+
+from tensortap.injector.hooks.layers import Layer
+from tensortap.injector.host.models import ByIdentity
+from tensortap.injector.patches import patch
+from tensortap.injector.torch import context
+from tensortap.injector.torch.entry import outside_dynamo
+from tensortap.injector.torch.scaling import Scaling
+
+Function = Callable[..., Any]
+
+
+class Listener(Protocol):
+    def call(self, layer: Layer, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any: ...
+
+    def before_backward(self) -> Callable[[Scaling | None], None] | None:
+        """The function returned is called after the pass."""
+
+
+class _State:
+    def __init__(self) -> None:
+        self.in_backward = False
+        self.scaling: Scaling | None = None
+
+
+#: Who hears of each registered module. A module that is registered with a second hook is that one's.
+watched: ByIdentity[tuple[Listener, Layer]] = ByIdentity()
+listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_state = _State()
+
+
+@functools.cache
+def install() -> None:
+    """For good: taking a wrapper off would make Dynamo compile again."""
+    patch(ExitStack(), nn.Module, "__call__", _module_call)
+    patch(ExitStack(), torch.autograd, "backward", functools.partial(_passing_to, _backward))
+    patch(ExitStack(), torch.amp.GradScaler, "scale", functools.partial(_passing_to, _scale))
+
+
+def _module_call(original: Function) -> Function:
+    @context.never_compiled
+    @functools.wraps(original)
+    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+            return original(self, *args, **kwargs)
+        module = self
+        if (found := watched.get(self)) is None and "_orig_mod" in (inner := self.__dict__.get("_modules", ())):
+            found = watched.get(module := inner["_orig_mod"])  # compiled after it was registered
+        # Checkpointing runs layers again during the backward pass; those are no new calls.
+        if found is None or _state.in_backward or (not context.is_ordinary() and context.is_tracing()):
+            return original(self, *args, **kwargs)
+        listener, layer = found
+        return listener.call(layer, module, functools.partial(original, self, *args, **kwargs), (args, kwargs))
+
+    return __call__
+
+
+def _passing_to(hear: Function, original: Function) -> Function:
+    @context.never_compiled
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if get_eval_frame_callback() is None:
+            return hear(original, args, kwargs)
+        return outside_dynamo(hear, original, args, kwargs)
+
+    return wrapper
+
+
+def _backward(run: Function, args: Any, kwargs: Any) -> None:
+    if _state.in_backward or context.is_tracing():
+        run(*args, **kwargs)
+        return
+    scaling, _state.scaling = _state.scaling, None
+    afterwards = [listener.before_backward() for listener in listeners]
+    _state.in_backward = True
+    try:
+        run(*args, **kwargs)
+    finally:
+        _state.in_backward = False
+    for finish in filter(None, afterwards):
+        context.run_unobserved(finish, scaling)
+
+
+def _scale(run: Function, args: Any, kwargs: Any) -> Any:
+    scaled = run(*args, **kwargs)
+    if args[0].is_enabled():
+        _state.scaling = Scaling(args[0], None, scaled)
+    return scaled
