@@ -14,6 +14,8 @@ HYPERPARAMETERS = "hyperparameters.json"
 RESOURCES = "resourceconfig.json"
 CHANNELS = "inputdataconfig.json"
 DEBUG_HOOK = "debughookconfig.json"
+#: The channel in which our own files reach a job on SageMaker. The script is not told of it.
+CARRIED = "tensortap_files"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Layout:
     @property
     def config(self) -> Path:
         return self.input / "config"
+
+    @property
+    def debug_config(self) -> Path | None:
+        """The config that we carried, or else the platform's. None when nothing is to be recorded."""
+        return next(filter(Path.exists, (self.channel(CARRIED) / DEBUG_HOOK, self.config / DEBUG_HOOK)), None)
 
     @property
     def model(self) -> Path:

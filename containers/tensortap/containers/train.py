@@ -13,7 +13,7 @@ from pathlib import Path
 from tensortap.containers import hyperparameters as names
 from tensortap.containers.child import Command
 from tensortap.containers.hyperparameters import Hyperparameters
-from tensortap.containers.layout import DEBUG_HOOK, HYPERPARAMETERS, Layout
+from tensortap.containers.layout import HYPERPARAMETERS, Layout
 from tensortap.containers.messages import say
 from tensortap.containers.recording import Recording
 from tensortap.containers.requirements import overlay_environment
@@ -24,7 +24,7 @@ from tensortap.containers.supervisor import Outcome, Supervisor, script_variable
 from tensortap.containers.transfer import unpack
 from tensortap.containers.variables import sagemaker_variables
 from tensortap.core import environment
-from tensortap.core.config import parse_config
+from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, TensortapError
 
 
@@ -59,10 +59,11 @@ def _run(layout: Layout, signals: Signals, base: Mapping[str, str], scratch: Pat
     watches = [time_limit(float(given.all[names.MAX_RUN]))] if names.MAX_RUN in given.all else []
 
     recording = None
-    if (document := layout.read_config(DEBUG_HOOK)) is not None:
-        config = parse_config(document, str(layout.config / DEBUG_HOOK))
+    if path := layout.debug_config:
+        document = read_document(path)
+        config = parse_config(document, str(path))
         if config.rules:
-            document = checked_rules(document, str(layout.config / DEBUG_HOOK), str(layout.config))
+            document = checked_rules(document, str(path), str(path.parent))
         facts = {"job_name": job_name, "hyperparameters": redact(given.user)}
         recording = Recording(document, config.local_path or str(layout.spool), config.s3_path, facts)
     outcome = Supervisor(recording, signals, watches, layout.rule_results).run(commands)

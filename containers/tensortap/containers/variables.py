@@ -10,12 +10,12 @@ from typing import Any
 
 from tensortap.containers import hyperparameters as names
 from tensortap.containers.hyperparameters import Hyperparameters
-from tensortap.containers.layout import CHANNELS, RESOURCES, Layout
+from tensortap.containers.layout import CARRIED, CHANNELS, RESOURCES, Layout
 
 
 def sagemaker_variables(layout: Layout, given: Hyperparameters, program: str, job_name: str) -> dict[str, str]:
     resources = layout.read_config(RESOURCES) or {}
-    channels = layout.read_config(CHANNELS) or {}
+    channels = {name: one for name, one in (layout.read_config(CHANNELS) or {}).items() if name != CARRIED}
     hosts = resources.get("hosts", ["localhost"])
     host = resources.get("current_host", hosts[0])
     # Each of these is both a variable and a member of SM_TRAINING_ENV.

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from tensortap.containers import hyperparameters as names
-from tensortap.containers.layout import CHANNELS, DEBUG_HOOK, HYPERPARAMETERS, RESOURCES, Layout
+from tensortap.containers.layout import CHANNELS, HYPERPARAMETERS, RESOURCES, Layout
 from tensortap.containers.transfer import download, unpack
 from tensortap.core import environment
-from tensortap.core.config import RuleSpec
-from tensortap.core.config.rules import rule_entry
 from tensortap.core.errors import ConfigError
-from tensortap.core.stores import is_s3
+from tensortap.core.stores import FolderStore, is_s3
+from tensortap.sdk.carrying import config_files
 from tensortap.sdk.plan import DEFAULT_OUTPUT, JobPlan
 
 _NEVER_CODE = {".git", "__pycache__", DEFAULT_OUTPUT}
@@ -34,18 +32,9 @@ def stage(plan: JobPlan, layout: Layout) -> None:
         _copy(plan.source, layout.code / os.path.basename(plan.source), plan)
     for path in plan.dependencies:
         _copy(path, layout.code / os.path.basename(path), plan)
-    for number, spec in enumerate(plan.rules):
-        if spec.source:
-            (layout.config / _shipped(number, spec)).parent.mkdir(parents=True)
-            _copy(spec.source, layout.config / _shipped(number, spec), plan)
     for name, path in plan.channels.items():
         if is_s3(path):
             download(path, layout.channel(name))
-
-
-def _shipped(number: int, spec: RuleSpec) -> str:
-    """Where a custom rule's file is in the job, from the folder of the config."""
-    return f"rules/{number}/{os.path.basename(spec.source or '')}"
 
 
 def _copy(source: str, target: Path, plan: JobPlan) -> None:
@@ -100,7 +89,5 @@ def write_configs(plan: JobPlan, layout: Layout, host: str, trial: str) -> None:
     resources = {"current_host": host, "hosts": [host], "current_instance_type": plan.instance_type}
     layout.write_config(RESOURCES, {**resources, "network_interface_name": "lo"})
     if plan.trial and plan.debug:
-        remote = {"S3OutputPath": plan.trial} if is_s3(plan.trial) else {}
-        specs = [replace(spec, source=spec.source and _shipped(n, spec)) for n, spec in enumerate(plan.rules)]
-        rules = {"Rules": [rule_entry(spec) for spec in specs]} if specs else {}
-        layout.write_config(DEBUG_HOOK, {**plan.debug, "LocalPath": trial, **remote, **rules})
+        for name, data in config_files(plan.debug, trial, plan.trial).items():
+            FolderStore(str(layout.config)).put(name, data)
