@@ -9,15 +9,17 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from docker import DockerClient
 from packaging.utils import canonicalize_name
 
 from tensortap.containers.engine import EngineError, connect
 from tensortap.containers.frameworks import Framework
-from tensortap.containers.wheel import DOCKERFILES, pack_wheel
+from tensortap.containers.wheel import DOCKERFILES, fingerprint, pack_wheel
 from tensortap.core.errors import ConfigError
 
 #: The longest that a build may be silent.
 _SILENCE_SECONDS = 1800
+_LABEL = "tensortap.fingerprint"
 
 
 def build_image(
@@ -40,6 +42,7 @@ def build_image(
                 custom_context=True,
                 tag=tag or framework.tag,
                 buildargs={**arguments, **(build_arguments or {})},
+                labels={_LABEL: fingerprint()},
                 network_mode="none" if wheels else None,
                 forcerm=True,
                 decode=True,
@@ -52,6 +55,12 @@ def build_image(
                     last_lines.append(line)
                     show(line)
         return str(client.images.get(tag or framework.tag).id)
+
+
+def has_this_tensortap(client: DockerClient, image: str) -> bool:
+    """An image that is made from ours inherits the label, whatever it removes, so only the last step counts."""
+    steps = client.images.get(image).history()
+    return bool(steps) and f"{_LABEL}={fingerprint()}" in steps[0].get("CreatedBy", "")
 
 
 def _wheels_advice(framework: Framework) -> str:

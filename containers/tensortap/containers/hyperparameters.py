@@ -11,6 +11,12 @@ SUBMIT_DIRECTORY = "sagemaker_submit_directory"
 JOB_NAME = "sagemaker_job_name"
 REGION = "sagemaker_region"
 LOG_LEVEL = "sagemaker_container_log_level"
+TORCH_DISTRIBUTED = "sagemaker_torch_distributed_enabled"
+PYTORCH_DDP = "sagemaker_pytorch_ddp_enabled"
+PROCESSES = "tensortap_processes_per_host"
+#: Where the launcher finds the trial, if that is not where the container writes it.
+TRIAL = "tensortap_trial"
+CHECKPOINTS = "tensortap_checkpoints"
 ARGUMENTS = "tensortap_arguments"
 MAX_RUN = "tensortap_max_run"
 _RESERVED = ("sagemaker_", "tensortap_", "_tuning_objective_metric")

@@ -6,10 +6,13 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensortap.containers.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
 from tensortap.core import environment
 from tensortap.core.config import parse_config
@@ -21,18 +24,32 @@ from tensortap.core.format.markers import Markers, read_marker
 from tensortap.core.stores import FolderStore, open_store
 from tensortap.core.upload import Uploader
 
+_OTHER_HOSTS_SECONDS = 60
+
 
 class Recording:
     """The script writes only to `folder`. With `remote`, that is a spool, which we upload while the script runs.
+    `shown` is the trial's path in messages, where a container has it under another.
 
     Creating it starts the trial, or raises `StoreError` if that cannot be written. Later writes never raise.
     """
 
-    def __init__(self, document: Mapping[str, Any], folder: str, remote: str | None, facts: Mapping[str, Any]) -> None:
-        self._store, self._token = FolderStore(folder), keys.new_token()
+    def __init__(
+        self,
+        document: Mapping[str, Any],
+        folder: str,
+        remote: str | None,
+        facts: Mapping[str, Any],
+        hosts: Hosts = ONE_HOST,
+        shown: str = "",
+    ) -> None:
+        self._store, self._hosts = FolderStore(folder), hosts
         self.path = open_store(remote).location if remote else self._store.location
         self.folder, self.job_name = self._store.location, str(facts.get("job_name", ""))
-        self.stream, self.rules = keys.Stream.new(self._token, "host"), rules_of(document)
+        self.stream, self.rules = hosts.new_stream(self.job_name), rules_of(document)
+        self._token, self._shown = self.stream.token, shown or self.path
+        #: Whether this host speaks for the job, and where it reads every host's workers.
+        self.leads, self.whole = hosts.rank == 0, self.path if hosts.several else self.folder
         self._markers = Markers(self._store, self.stream)
         self._markers.start({**facts, "rules": [spec.describe() for spec in self.rules]} if self.rules else facts)
         self._warned = False
@@ -65,7 +82,8 @@ class Recording:
     def variables(self) -> dict[str, str]:
         """What turns injection on in the script, and makes its streams part of this job."""
         path = os.fspath(self._config)
-        return {environment.CONFIG: path, environment.SMDEBUG_CONFIG: path, environment.JOB: self._token}
+        ours = {environment.JOB: self._token, environment.SHOWN_PATH: self._shown}
+        return {environment.CONFIG: path, environment.SMDEBUG_CONFIG: path, **ours}
 
     def beat(self) -> None:
         self._write(self._markers.beat)
@@ -79,11 +97,24 @@ class Recording:
         failures = sorted((end for end in ends if end.get("status") == "failed"), key=lambda end: end["time"])
         return str(failures[0].get("reason", "")) if failures else ""
 
-    def end(self, status: str, reason: str, exit_code: int, give_up: Callable[[], bool]) -> None:
-        self._write(lambda: self._markers.end(status, reason, exit_code=exit_code))
+    def end(self, status: str, reason: str, exit_code: int, give_up: Callable[[], bool], detail: str = "") -> None:
+        facts = {"exit_code": exit_code, **({"detail": detail} if detail else {})}
+        self._write(lambda: self._markers.end(status, reason, **facts))
         shutil.rmtree(self._config.parent, ignore_errors=True)
-        self._say_if_empty()
+        if self.leads:
+            self._say_if_empty()
         self.delivered = self._uploader is None or self._uploader.finish(give_up=give_up)
+
+    def await_other_hosts(self, give_up: Callable[[], bool]) -> None:
+        """Until they have ended too, as they do within moments when all have trained together."""
+        store, deadline = open_store(self.path), time.monotonic() + _OTHER_HOSTS_SECONDS
+        while self._hosts.several and time.monotonic() < deadline and not give_up():
+            with suppress(StoreError):
+                listings = keys.parse_index(store.list(keys.INDEX))
+                latest = {one.stream.rank: one.ended for one in listings if one.stream.role == "host"}
+                if sum(latest.values()) >= len(self._hosts.names):
+                    return
+            time.sleep(0.5)
 
     def remove_spool(self) -> None:
         """Empties the spool of this job's streams, once they are `delivered`. A trial that is not a spool stays."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensortap.containers.child import Child, Command
+from tensortap.containers.failures import Failure, find_failure
+from tensortap.containers.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
+from tensortap.containers.notices import Notices
 from tensortap.containers.recording import Recording
 from tensortap.containers.secrets import scrub
 from tensortap.containers.signals import STOPPING, Signals, describe_exit, grace_seconds, signal_name
@@ -24,9 +26,8 @@ Watch = Callable[[], str | None]
 
 _POLL_SECONDS = 0.1
 _LEFTOVER_SECONDS = 5.0
-_DETAIL_CHARACTERS = 8000
-_TRACEBACK = re.compile(r"^.*Traceback \(most recent call last\):$", re.MULTILINE)
-_CHAINED = re.compile(r"(the following exception|another exception occurred):\s*$")
+#: How long a host whose workers lost their peers leaves it to the host that is to blame to fail the job first.
+_BYSTANDER_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,14 @@ class Outcome:
     status: completed, failed or stopped.
     exit_code: The last command's, as a shell would report it.
     detail: For a batch command that failed, its traceback, or else the end of its stderr.
+        by_watch: Whether the job stopped itself, for a rule or its time limit.
     """
 
     status: str
     exit_code: int
     reason: str = ""
     detail: str = ""
+    by_watch: bool = False
 
 
 def time_limit(seconds: float) -> Watch:
@@ -50,7 +53,7 @@ def time_limit(seconds: float) -> Watch:
 
 def script_variables() -> dict[str, str]:
     """This process's environment, less what would tie a script to another job's trial."""
-    ours = (environment.CONFIG, environment.SMDEBUG_CONFIG, environment.JOB, environment.ORIGIN)
+    ours = (environment.CONFIG, environment.SMDEBUG_CONFIG, environment.JOB, environment.ORIGIN, environment.SHOWN_PATH)
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 
@@ -63,16 +66,19 @@ class Supervisor:
         signals: Signals,
         watches: Sequence[Watch] = (),
         rule_results: Path | None = None,
+        hosts: Hosts = ONE_HOST,
+        notices: Notices | None = None,
     ) -> None:
+        self._hosts, self._notices = hosts, notices
         self._recording, self._signals, self._watches = recording, signals, list(watches)
         self._rules = None
         if recording and recording.rules:
             from tensortap.containers.rules.live import LiveRules  # loads NumPy
 
             self._rules = LiveRules(recording, rule_results)
-            self._watches.append(self._rules.watch)
+            self._watches.append(notices.shared(self._rules.watch) if notices else self._rules.watch)
         self._grace = grace_seconds()
-        self._stop_reason = ""
+        self._stop_reason, self._by_watch = "", False
         self._kill_at = self._interrupted_until = 0.0
 
     def run(self, commands: Sequence[Command]) -> Outcome:
@@ -86,10 +92,18 @@ class Supervisor:
             if self._recording:
                 self._signals.clear()
                 self._recording.end(
-                    outcome.status, outcome.reason, outcome.exit_code, give_up=lambda: signal.SIGINT in self._signals
+                    outcome.status,
+                    outcome.reason,
+                    outcome.exit_code,
+                    give_up=lambda: signal.SIGINT in self._signals,
+                    detail=outcome.detail,
                 )
-            if self._rules:
+            if self._recording and self._rules:
+                if self._recording.leads and outcome.status == "completed":
+                    self._recording.await_other_hosts(self._is_told_to_stop)
                 self._rules.finish(outcome.status == "stopped", self._is_told_to_stop)
+            if self._notices:
+                self._notices.close()
         return outcome
 
     def _is_told_to_stop(self) -> bool:
@@ -116,15 +130,33 @@ class Supervisor:
         if stopped or command.batch:
             self._end_leftovers(child, self._grace if stopped else _LEFTOVER_SECONDS)
 
-        exit_code, ending = 128 - code if code < 0 else code, f"{command.name} {describe_exit(code)}."
-        detail = _traceback(child.stderr_tail())
+        failure = find_failure(code, child.stderr_tail())
+        if code and not stopped and self._hosts.several and failure.follows_another:
+            stopped = self._stand_by(child)
+        exit_code, ending = 128 - code if code < 0 else code, self._ending(command, failure)
         if stopped or code == -signal.SIGINT:
-            return Outcome("stopped", exit_code, f"{self._stop_reason or 'Stopped by SIGINT.'} {ending}")
+            reason = f"{self._stop_reason or 'Stopped by SIGINT.'} {ending}"
+            return Outcome("stopped", exit_code, reason, by_watch=self._by_watch)
         if code == 0:
             return Outcome("completed", 0)
-        cause = _exception(detail) or (self._recording.worker_failure() if self._recording else "")
+        # A worker that was killed raised nothing, and its peers' exceptions are not its own.
+        recorded = self._recording.worker_failure() if self._recording and failure.rank is None else ""
+        cause = "" if failure.rank is not None and failure.code < 0 else failure.exception or recorded
         reason = f"{ending} {cause}".strip()
-        return Outcome("failed", exit_code, scrub(reason, command.variables), scrub(detail, command.variables))
+        return Outcome("failed", exit_code, scrub(reason, command.variables), scrub(failure.detail, command.variables))
+
+    def _ending(self, command: Command, failure: Failure) -> str:
+        where = [self._hosts.current] * self._hosts.several + [f"rank {failure.rank}"] * (failure.rank is not None)
+        name = f"{command.name} ({', '.join(where)})" if where else command.name
+        return f"{name} {describe_exit(failure.code)}."
+
+    def _stand_by(self, child: Child) -> bool:
+        """A job fails with the words of the first host that does. True if the job was stopped meanwhile."""
+        deadline = time.monotonic() + _BYSTANDER_SECONDS
+        while not self._stop_reason and time.monotonic() < deadline:
+            self._attend(child)
+            time.sleep(_POLL_SECONDS)
+        return bool(self._stop_reason)
 
     def _attend(self, child: Child, ended: bool = False) -> None:
         while self._signals:
@@ -134,6 +166,7 @@ class Supervisor:
         if self._recording:
             self._recording.beat()
         if not self._stop_reason and (reason := next(filter(None, (watch() for watch in self._watches)), None)):
+            self._by_watch = True
             self._begin_stop(reason)
             child.send(signal.SIGTERM)
         if self._stop_reason and time.monotonic() >= self._kill_at:
@@ -163,17 +196,3 @@ class Supervisor:
             if self._recording:
                 self._recording.beat()
         child.send_to_leftovers(signal.SIGKILL)
-
-
-def _traceback(stderr: str) -> str:
-    """The last traceback with those it is chained to; failing that, the last lines."""
-    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in stderr.split("\n")).strip()
-    starts = [match.start() for match in _TRACEBACK.finditer(text) if not _CHAINED.search(text[: match.start()][-200:])]
-    return (text[starts[-1] :] if starts else "\n".join(text.split("\n")[-20:]))[-_DETAIL_CHARACTERS:]
-
-
-def _exception(detail: str) -> str:
-    """The line that ends a traceback, such as `ValueError: x`."""
-    _, *traceback = _TRACEBACK.split(detail)
-    lines = traceback[-1].split("\n") if traceback else []
-    return next((line[:500] for line in lines if line[:1].isalpha()), "")

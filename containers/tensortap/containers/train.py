@@ -11,30 +11,43 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensortap.containers import hyperparameters as names
+from tensortap.containers import relay, sagemaker, torchrun
 from tensortap.containers.child import Command
+from tensortap.containers.hosts import Hosts
 from tensortap.containers.hyperparameters import Hyperparameters
-from tensortap.containers.layout import HYPERPARAMETERS, Layout
+from tensortap.containers.layout import CARRIED, HYPERPARAMETERS, Layout
 from tensortap.containers.messages import say
+from tensortap.containers.notices import Notices
 from tensortap.containers.recording import Recording
 from tensortap.containers.requirements import overlay_environment
 from tensortap.containers.rules.checking import checked_rules
 from tensortap.containers.secrets import redact
-from tensortap.containers.signals import Signals, caught_signals
+from tensortap.containers.signals import GRACE_VARIABLE, Signals, caught_signals, grace_seconds
 from tensortap.containers.supervisor import Outcome, Supervisor, script_variables, time_limit
 from tensortap.containers.transfer import unpack
-from tensortap.containers.variables import sagemaker_variables
+from tensortap.containers.variables import network_variables, sagemaker_variables
 from tensortap.core import environment
 from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, TensortapError
 
 
 def main() -> int:
-    with caught_signals() as signals:
-        return train(Layout(), signals, {})
+    if sagemaker.is_the_platform():
+        os.environ.setdefault(GRACE_VARIABLE, str(sagemaker.GRACE_SECONDS))
+    with caught_signals() as signals, relay.reaching():
+        outcome = _train(Layout(), signals, {})
+        if outcome.by_watch and sagemaker.is_the_platform():
+            sagemaker.stop_this_job()
+    # A platform takes any other code for a failure, and cannot know that the job stopped itself.
+    return 0 if outcome.by_watch else outcome.exit_code
 
 
 def train(layout: Layout, signals: Signals, variables: Mapping[str, str]) -> int:
     """Returns the exit code. The script gets `variables` on top of our environment."""
+    return _train(layout, signals, variables).exit_code
+
+
+def _train(layout: Layout, signals: Signals, variables: Mapping[str, str]) -> Outcome:
     try:
         with tempfile.TemporaryDirectory(prefix="tensortap-", ignore_cleanup_errors=True) as scratch:
             outcome = _run(layout, signals, {**script_variables(), **variables}, Path(scratch))
@@ -47,7 +60,7 @@ def train(layout: Layout, signals: Signals, variables: Mapping[str, str]) -> int
         # SageMaker shows only the start of the file: first what the script wrote there, then the cause in one line.
         own = verdict.read_text(errors="replace") if verdict.exists() else ""
         verdict.write_text("\n".join(filter(None, (own, outcome.reason, outcome.detail))), errors="replace")
-    return outcome.exit_code
+    return outcome
 
 
 def _run(layout: Layout, signals: Signals, base: Mapping[str, str], scratch: Path) -> Outcome:
@@ -55,25 +68,29 @@ def _run(layout: Layout, signals: Signals, base: Mapping[str, str], scratch: Pat
         folder.mkdir(parents=True, exist_ok=True)
     given = Hyperparameters(layout.read_config(HYPERPARAMETERS) or {})
     job_name = given.text(names.JOB_NAME) or os.environ.get("TRAINING_JOB_NAME", "")
-    commands = _commands(layout, given, job_name, base, scratch)
+    hosts = Hosts.of(layout)
+    commands = _commands(layout, given, hosts, job_name, base, scratch)
     watches = [time_limit(float(given.all[names.MAX_RUN]))] if names.MAX_RUN in given.all else []
 
-    recording = None
+    recording = notices = None
     if path := layout.debug_config:
         document = read_document(path)
         config = parse_config(document, str(path))
         if config.rules:
             document = checked_rules(document, str(path), str(path.parent))
         facts = {"job_name": job_name, "hyperparameters": redact(given.user)}
-        recording = Recording(document, config.local_path or str(layout.spool), config.s3_path, facts)
-    outcome = Supervisor(recording, signals, watches, layout.rule_results).run(commands)
+        written = config.local_path or str(layout.spool)
+        recording = Recording(document, written, config.s3_path, facts, hosts, given.text(names.TRIAL))
+        if config.rules and (hosts.several or path.parent == layout.channel(CARRIED)):
+            notices = Notices(recording.path, hosts, layout.rule_results)
+    outcome = Supervisor(recording, signals, watches, layout.rule_results, hosts, notices).run(commands)
     if recording and recording.delivered:
         recording.remove_spool()
     return outcome
 
 
 def _commands(
-    layout: Layout, given: Hyperparameters, job_name: str, base: Mapping[str, str], scratch: Path
+    layout: Layout, given: Hyperparameters, hosts: Hosts, job_name: str, base: Mapping[str, str], scratch: Path
 ) -> list[Command]:
     program = given.text(names.PROGRAM) or os.environ.get("SAGEMAKER_PROGRAM", "")
     code = _code(layout, given)
@@ -85,7 +102,8 @@ def _commands(
     has_requirements = (code / "requirements.txt").is_file()
     python = overlay_environment(scratch / "environment") if has_requirements else sys.executable
 
-    variables = {**base, **sagemaker_variables(layout, given, program, job_name), "PYTHONUNBUFFERED": "1"}
+    ours = sagemaker_variables(layout, given, hosts, program, job_name)
+    variables = {**network_variables(hosts), **base, **ours, "PYTHONUNBUFFERED": "1"}
     programs = dict.fromkeys([os.path.dirname(python), os.path.dirname(sys.executable)])
     for name, folders in (("PATH", programs), ("PYTHONPATH", [str(code)])):
         variables[name] = os.pathsep.join(filter(None, [*folders, variables.get(name)]))
@@ -93,6 +111,8 @@ def _commands(
     interpreter = {".py": [python], ".sh": [shutil.which("bash") or "sh"]}.get(Path(program).suffix, [])
     arguments = (*interpreter, os.path.join(".", program) if not interpreter else program, *given.arguments())
     script = Command(program, arguments, variables, str(code), batch=True, python=python)
+    if torchrun.is_asked_for(given):
+        script = torchrun.under_torchrun(script, given, hosts, grace_seconds())
     if not has_requirements:
         return [script]
     pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r", "requirements.txt")

@@ -1,4 +1,4 @@
-"""Brings a job's data and code to a local folder."""
+"""Moves a job's data, code and results."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import os
 import shutil
 import tarfile
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError
@@ -42,6 +44,13 @@ def download(uri: str, folder: Path) -> list[Path]:
         return list(pool.map(copy, objects))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def pack(file: BinaryIO, members: Iterable[Path]) -> None:
+    # Weights hardly compress, so the fastest level is the right one.
+    with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
+        for path in members:
+            archive.add(path, path.name)
 
 
 def unpack(source: str, folder: Path) -> None:

@@ -9,15 +9,32 @@ import re
 from typing import Any
 
 from tensortap.containers import hyperparameters as names
+from tensortap.containers.hosts import MASTER_PORT, Hosts
 from tensortap.containers.hyperparameters import Hyperparameters
 from tensortap.containers.layout import CARRIED, CHANNELS, RESOURCES, Layout
 
 
-def sagemaker_variables(layout: Layout, given: Hyperparameters, program: str, job_name: str) -> dict[str, str]:
+def gpu_count() -> int:
+    """A container has a device file for each GPU that it was given."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = len(glob.glob("/dev/nvidia[0-9]*"))
+    return count if visible is None else min(count, len([one for one in visible.split(",") if one not in ("", "-1")]))
+
+
+def network_variables(hosts: Hosts) -> dict[str, str]:
+    """What `torch.distributed` needs to reach the other hosts. A variable that is already set should stay."""
+    if not hosts.several:
+        return {}
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), hosts.interface)
+    return {"MASTER_ADDR": hosts.names[0], "MASTER_PORT": str(MASTER_PORT), **interfaces}
+
+
+def sagemaker_variables(
+    layout: Layout, given: Hyperparameters, place: Hosts, program: str, job_name: str
+) -> dict[str, str]:
     resources = layout.read_config(RESOURCES) or {}
     channels = {name: one for name, one in (layout.read_config(CHANNELS) or {}).items() if name != CARRIED}
-    hosts = resources.get("hosts", ["localhost"])
-    host = resources.get("current_host", hosts[0])
+    hosts, host = list(place.names), place.current
     # Each of these is both a variable and a member of SM_TRAINING_ENV.
     shared = {
         "current_host": host,
@@ -37,9 +54,9 @@ def sagemaker_variables(layout: Layout, given: Hyperparameters, program: str, jo
         "model_dir": str(layout.model),
         "module_dir": given.text(names.SUBMIT_DIRECTORY) or str(layout.code),
         "module_name": program.removesuffix(".py"),
-        "network_interface_name": resources.get("network_interface_name", "eth0"),
+        "network_interface_name": place.interface,
         "num_cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "num_gpus": len(glob.glob("/dev/nvidia[0-9]*")),
+        "num_gpus": gpu_count(),
         "num_neurons": 0,
         "output_data_dir": str(layout.output / "data"),
         "output_dir": str(layout.output),
@@ -60,7 +77,12 @@ def sagemaker_variables(layout: Layout, given: Hyperparameters, program: str, jo
     values = {
         **shared,
         "channels": sorted(channels),
+        "checkpoint_dir": given.text(names.CHECKPOINTS) or str(layout.checkpoints),
+        "current_host_rank": place.rank,
         "framework_params": {},
+        "host_count": len(hosts),
+        "master_addr": hosts[0],
+        "master_port": MASTER_PORT,
         "hps": given.user,
         "training_env": training,
         "user_args": given.arguments(),

@@ -20,7 +20,7 @@ def pack_wheel(folder: Path) -> Path:
     """The same files give the same bytes, so that Docker's cache holds."""
     distribution = metadata.distribution("tensortap")
     stem = f"tensortap-{distribution.version}"
-    members = {name: path.read_bytes() for name, path in sorted(_files().items())}
+    members = {name: path.read_bytes() for name, path in sorted(installed_files().items())}
     members[f"{stem}.dist-info/WHEEL"] = _WHEEL
     for name in ("METADATA", "entry_points.txt"):
         members[f"{stem}.dist-info/{name}"] = (distribution.read_text(name) or "").encode()
@@ -36,7 +36,15 @@ def pack_wheel(folder: Path) -> Path:
     return path
 
 
-def _files() -> dict[str, Path]:
+def fingerprint() -> str:
+    """Differs between any two tensortaps whose files do, even of one version."""
+    digest = hashlib.sha256()
+    for name, path in sorted(installed_files().items()):
+        digest.update(name.encode() + path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def installed_files() -> dict[str, Path]:
     """Each file by its name in the wheel. This follows the build settings in pyproject.toml."""
     if _EDITABLE:
         start_up = _ROOT / "injector" / "tensortap.pth"

@@ -9,5 +9,9 @@ DISABLE = "TENSORTAP_DISABLE"
 USE_SMDEBUG = "USE_SMDEBUG"
 #: Set by a supervisor to its token (`format.keys.new_token`), so that its workers' streams join its own.
 JOB = "TENSORTAP_JOB"
+#: Set by a supervisor to where its trial ends up, for messages: the script itself may see only a spool.
+SHOWN_PATH = "TENSORTAP_SHOWN_PATH"
+#: The KMS key under which objects are written to S3.
+KMS_KEY = "TENSORTAP_KMS_KEY"
 #: Set by the first injected process for its children, so that they resolve paths as it did.
 ORIGIN = "TENSORTAP_ORIGIN"

@@ -234,4 +234,4 @@ def destination_of(config: Config, origin: Origin) -> Destination:
         return Destination(None, origin.token, config.s3_path)
     else:
         folder = SAGEMAKER_TRIAL if origin.on_sagemaker else os.path.join(origin.folder, "trials-out", origin.name)
-    return Destination(folder, origin.token, config.s3_path)
+    return Destination(folder, origin.token, config.s3_path, os.environ.get(environment.SHOWN_PATH, ""))

@@ -14,7 +14,7 @@ from typing import Any
 
 from tensortap.core.config.rules import parse_rules
 from tensortap.core.errors import ConfigError, ObjectMissing
-from tensortap.core.stores import FolderStore, open_store
+from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.trials.index import Index
 from tensortap.trials.rules import Rule, evaluate
 from tensortap.trials.rules.custom import CustomRule
@@ -40,7 +40,7 @@ class _Spool(FolderStore):
 
 class _Evaluator:
     def __init__(self, folder: str, trial: str) -> None:
-        self._trial = Trial(Index(_Spool(folder, trial), -1, None))
+        self._trial = Trial(Index(open_store(folder) if is_s3(folder) else _Spool(folder, trial), -1, None))
         self._rules: dict[str, Rule] = {}
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class LiveRules:
 
     def start(self, script: Command, own_variables: Mapping[str, str], give_up: Callable[[], bool]) -> None:
         """Puts what the rules need in the script's config. Raises `ConfigError` if a custom rule is wrongly set up."""
-        specs, trial = self._recording.rules, (self._recording.folder, self._recording.path)
+        specs, trial = self._recording.rules, (self._recording.whole, self._recording.path)
         self._variables, self._timeout = script.variables, seconds_from(script.variables, TIMEOUT_VARIABLE, 60)
         groups = [
             (EvaluatorProcess(script.python, trial, script.variables, script.folder), [s]) for s in specs if s.source
@@ -81,6 +81,11 @@ class LiveRules:
             for process, _ in groups:
                 process.close()
             raise
+        if not self._recording.leads:  # the first host judges every host's workers
+            for process, _ in groups:
+                process.close()
+            self._results.clear()
+            return
         if built_in:
             groups.append((EvaluatorProcess(script.python, trial, own_variables, "/"), built_in))
         for group in groups:
@@ -99,7 +104,7 @@ class LiveRules:
                 if time.monotonic() > deadline or give_up():
                     self._abandoned.set()
                 thread.join(0.05)
-        for spec in self._recording.rules:
+        for spec in self._recording.rules if self._recording.leads else ():
             if self._results[spec.name].status == "InProgress" and self._abandoned.is_set():
                 self._settle(spec, "Stopped", "The job was stopped before the rule's last check had ended.")
             elif self._results[spec.name].status == "InProgress":

@@ -8,6 +8,7 @@ import re
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores.base import Readable, Store
 from tensortap.core.stores.folder import FolderStore
+from tensortap.core.stores.libraries import find_boto3
 
 __all__ = ["FolderStore", "Readable", "Store", "is_s3", "open_store", "split_s3"]
 
@@ -28,6 +29,7 @@ def open_store(path: str | os.PathLike[str], *, retries: bool = True) -> Store:
     """Opening touches nothing. See `S3Store` for `retries`."""
     text = os.fspath(path)
     if is_s3(text):
+        find_boto3()
         from tensortap.core.stores.s3 import S3Store  # boto3 is loaded only by processes that use S3
 
         return S3Store(*split_s3(text), retries=retries)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import boto3
 from boto3.exceptions import Boto3Error
@@ -14,6 +14,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
+from tensortap.core import environment
 from tensortap.core.errors import ObjectMissing, StoreError
 
 if TYPE_CHECKING:
@@ -32,7 +33,11 @@ class S3Store:
     botocore's back-off draws from the global `random` generator, which would change the script's random numbers.
     """
 
-    def __init__(self, bucket: str, prefix: str, *, retries: bool = True) -> None:
+    def __init__(self, bucket: str, prefix: str, *, retries: bool = True, session: boto3.Session | None = None) -> None:
+        self._session, kms_key = session, os.environ.get(environment.KMS_KEY)
+        self._encryption: dict[str, Any] = (
+            {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+        )
         self._bucket, self._prefix, self._retries = bucket, f"{prefix}/" if prefix else "", retries
         self.location = f"s3://{bucket}/{prefix}".rstrip("/")
 
@@ -44,7 +49,7 @@ class S3Store:
             max_pool_connections=32,
             retries={"mode": "standard", "total_max_attempts": 3 if self._retries else 1},
         )
-        return boto3.session.Session().client("s3", config=config)
+        return (self._session or boto3.session.Session()).client("s3", config=config)
 
     @contextmanager
     def _explained(self, verb: str, key: str) -> Iterator[None]:
@@ -64,7 +69,7 @@ class S3Store:
 
     def put(self, key: str, data: bytes) -> None:
         with self._explained("write", key):
-            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, **self._encryption)
 
     def put_file(self, key: str, path: str) -> None:
         try:
@@ -73,11 +78,11 @@ class S3Store:
             raise ObjectMissing(f"{path} does not exist.") from None
         with file, self._explained("write", key):
             if os.fstat(file.fileno()).st_size < _MULTIPART_FROM:
-                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=file)
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=file, **self._encryption)
             else:
                 # No thread can be started while the interpreter exits, which is when the last upload happens.
                 parts = TransferConfig(multipart_chunksize=16 << 20, use_threads=False)
-                self._client.upload_fileobj(file, self._bucket, self._prefix + key, Config=parts)
+                self._client.upload_fileobj(file, self._bucket, self._prefix + key, self._encryption, Config=parts)
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         with self._explained("read", key):

@@ -44,6 +44,8 @@ class Destination:
     folder: str | None
     token: str
     remote: str | None = None
+    #: Where a supervisor says that the trial ends up, for messages.
+    shown: str = ""
 
     @property
     def location(self) -> str:

@@ -37,7 +37,7 @@ class Recorder:
         #: The adapter sets this to what gives the worker's rank and the number of workers. It is asked until the first
         #: step is written, since a process group is formed after the framework is imported.
         self.locate: Callable[[], tuple[int, int]] = lambda: (0, 1)
-        self.location = destination.location
+        self.location = destination.shown or destination.location
         self.before_close: list[Callable[[], None]] = []
         #: An adapter that counts a step only at its end sets this to what gives the mode of one that has begun to run.
         self.under_way: Callable[[], ModeKeys | None] = lambda: None

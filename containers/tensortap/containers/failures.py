@@ -1,0 +1,74 @@
+"""Finds in the end of a command's stderr why it failed."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+
+_DETAIL_CHARACTERS = 8000
+_TRACEBACK = re.compile(r"^.*Traceback \(most recent call last\):$", re.MULTILINE)
+_CHAINED = re.compile(r"(the following exception|another exception occurred):\s*$")
+_TORCHRUN_REPORT = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"
+_TORCHRUN_LOG = re.compile(r"^[IWE]\d{4} [\d:.]+ +\d+ \S*torch/distributed/.*\n?", re.MULTILINE)
+_WORKER = re.compile(r"^  rank +: (\d+) .*\n  exitcode +: (-?\d+)", re.MULTILINE)
+_RANK = re.compile(r"^\[rank\d+\]:.*\n?", re.MULTILINE)
+_LOST_PEER = re.compile(
+    r"gloo.*(Connection (closed|reset)|Broken pipe|Read error|Socket closed)|Connection closed by peer"
+    r"|DistNetworkError|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Attributes:
+    code: The exit code of the process to blame, or minus the signal that killed it.
+    detail: Its traceback, or else the last lines.
+    rank: Its rank, if it is one of torchrun's workers.
+    """
+
+    code: int
+    detail: str
+    rank: int | None = None
+
+    @property
+    def exception(self) -> str:
+        """The line that ends the traceback, such as `ValueError: x`."""
+        _, *traceback = _TRACEBACK.split(self.detail)
+        lines = traceback[-1].split("\n") if traceback else []
+        return next((line[:500] for line in lines if line[:1].isalpha()), "")
+
+    @property
+    def follows_another(self) -> bool:
+        """Whether it is what happens to a worker when another has failed."""
+        return bool(_LOST_PEER.search(self.exception)) or (self.rank is not None and self.code == -signal.SIGTERM)
+
+
+def find_failure(code: int, stderr: str) -> Failure:
+    """torchrun ends with a traceback of its own and a list of failed workers, most of which only lost the first."""
+    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in stderr.split("\n")).strip()
+    before, _, report = text.rpartition(_TORCHRUN_REPORT)
+    listed = _WORKER.findall(report) if before else []
+    if not listed:
+        return Failure(code, _last_traceback(text))
+    printed = _TORCHRUN_LOG.sub("", before[: max(_starts(before), default=len(before))])
+    first_observed, others = listed[-1], listed[:-1]
+    workers = [_of_worker(int(rank), int(exit_code), printed) for rank, exit_code in (first_observed, *others)]
+    return min(workers, key=lambda one: (one.follows_another, one.code == -signal.SIGTERM))
+
+
+def _of_worker(rank: int, code: int, printed: str) -> Failure:
+    """Once a process group is formed, PyTorch starts each line of a traceback with the worker's rank."""
+    own = re.findall(rf"\[rank{rank}\]: (.*)", printed)
+    return Failure(code, _last_traceback("\n".join(own) or _RANK.sub("", printed).strip()), rank)
+
+
+def _starts(text: str) -> list[int]:
+    return [match.start() for match in _TRACEBACK.finditer(text) if not _CHAINED.search(text[: match.start()][-200:])]
+
+
+def _last_traceback(text: str) -> str:
+    """With those it is chained to; failing that, the last lines."""
+    starts = _starts(text)
+    return (text[starts[-1] :] if starts else "\n".join(text.split("\n")[-20:]))[-_DETAIL_CHARACTERS:]

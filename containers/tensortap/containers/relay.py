@@ -1,0 +1,99 @@
+"""Lets a container on a network of its own reach servers on this machine's loopback, at their usual URLs.
+
+Outside, each port has a Unix socket in a folder that the container mounts. Inside, `train` listens on the same port of
+its own loopback. So no port is opened to any network, and neither a firewall nor a rootless engine is in the way.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+#: Where the folder of sockets is in a container.
+INSIDE = Path("/run/tensortap/loopback")
+
+
+@contextmanager
+def offering(urls: Iterable[str], folder: Path) -> Iterator[None]:
+    """The outer end."""
+    addresses = {(parts.hostname, parts.port or socket.getservbyname(parts.scheme)) for parts in map(urlsplit, urls)}
+    with ExitStack() as stack:
+        for host, port in addresses:
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            with _short_path(folder) as short:
+                listener.bind(f"{short}/{port}@{host}")
+            stack.enter_context(relaying(listener, partial(socket.create_connection, (host, port))))
+        yield
+
+
+@contextmanager
+def reaching() -> Iterator[None]:
+    """The inner end. It does nothing where no socket is mounted."""
+    with ExitStack() as stack:
+        for path in INSIDE.glob("*@*"):
+            port, _, host = path.name.partition("@")
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            with suppress(OSError):  # two names of one address
+                address = "127.0.0.1" if host.endswith("localhost") else host
+                listener = stack.enter_context(socket.create_server((address, int(port)), family=family))
+                stack.enter_context(relaying(listener, partial(_connect, path)))
+        yield
+
+
+@contextmanager
+def relaying(listener: socket.socket, connect: Callable[[], socket.socket]) -> Iterator[None]:
+    """Joins each connection that arrives to a new one from `connect`."""
+
+    def accept() -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=_join, args=(listener.accept()[0], connect), daemon=True).start()
+
+    listener.listen()
+    threading.Thread(target=accept, name="tensortap-relay", daemon=True).start()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            listener.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def _short_path(folder: Path) -> Iterator[str]:
+    """A socket's path may have only 107 bytes."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+def _connect(path: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(str(path))
+    return connection
+
+
+def _join(near: socket.socket, connect: Callable[[], socket.socket]) -> None:
+    with suppress(OSError), near, connect() as far:
+        for end in (near, far):
+            if end.family != socket.AF_UNIX:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        back = threading.Thread(target=_copy, args=(far, near), daemon=True)
+        back.start()
+        _copy(near, far)
+        back.join()
+
+
+def _copy(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        while data := source.recv(1 << 18):
+            target.sendall(data)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
