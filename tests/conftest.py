@@ -11,6 +11,7 @@ import boto3
 import pytest
 
 from tests.support.images import built_image
+from tests.support.platform import Platform, moto_server
 from tests.support.s3 import DUMMY_AWS, free_ports, s3_server
 
 
@@ -39,6 +40,22 @@ def s3_bucket(s3_endpoint: str, monkeypatch: pytest.MonkeyPatch) -> str:
     name = f"test-{uuid.uuid4().hex[:12]}"
     boto3.client("s3").create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def moto_port(tmp_path_factory: pytest.TempPathFactory) -> Iterator[int]:
+    with moto_server(tmp_path_factory.mktemp("moto")) as port:
+        yield port
+
+
+@pytest.fixture
+def platform(moto_port: int, s3_bucket: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Platform]:
+    """SageMaker and the other services, beside the real S3 server."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT_URL"])
+    platform = Platform(moto_port, tmp_path / "platform")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", platform.url)
+    yield platform
+    platform.close()
 
 
 @pytest.fixture

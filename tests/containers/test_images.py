@@ -154,7 +154,7 @@ def test_an_image_that_cannot_serve_is_explained() -> None:
     with pytest.raises(EngineError, match="cannot be pulled"):
         Estimator(f"{os.environ['AWS_ENDPOINT_URL'].removeprefix('http://')}/absent:1", entry_point="train.py").fit()
     base = os.environ.get("BASE_IMAGE", "python:3.11-slim")
-    assert "has no `tensortap` command" in tensortap("run", "--image", base, "train.py", code=2).stderr
+    assert "has no NumPy" in tensortap("run", "--image", base, "train.py", code=2).stderr
 
 
 @pytest.mark.docker

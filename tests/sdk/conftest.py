@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import json
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import pytest
 from tensortap.sdk import JobFailed, PyTorch
 from tests.support.cli import write_script
 from tests.support.images import containers_of
+from tests.support.jobs import SECRET
 
 
 @pytest.fixture
@@ -30,3 +34,23 @@ def estimator_for(workspace: Path, image_or_none: str | None) -> Iterator[Callab
         with suppress(JobFailed):
             job.wait(logs=False, timeout=150)
         assert not (image_or_none and containers_of(job.name))
+
+
+@pytest.fixture
+def webhook():
+    """A URL, and the list of what is posted to it."""
+    posts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *args):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/{SECRET}", posts
+        server.shutdown()

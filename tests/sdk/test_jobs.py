@@ -173,3 +173,13 @@ def test_requirements_are_installed_for_the_job_alone(estimator_for, capfd) -> N
 def test_ten_megabytes_of_progress_bars_do_not_hang(estimator_for, capfd) -> None:
     estimator_for("import sys\nfor _ in range(100_000): sys.stderr.write('\\r' + '█' * 33)").fit()
     assert capfd.readouterr().out.count("█") == 3_300_000
+
+
+@pytest.mark.parametrize("on_s3", [False, True], ids=["folder", "s3"])
+def test_a_job_for_sagemaker_runs_here_and_resumes_from_its_checkpoints(estimator_for, s3_bucket, on_s3) -> None:
+    code = "import os; open(os.environ['SM_CHECKPOINT_DIR'] + '/count', 'a').write('1')"
+    place = f"{s3_bucket}/checkpoints" if on_s3 else "checkpoints"
+    open_store(place).put("count", b"0")
+    cloud = {"use_spot_instances": True, "tags": {"a": "b"}, "subnets": ["subnet-1"], "volume_size": 100}
+    estimator_for(code, checkpoint_s3_uri=place, checkpoint_local_path="/ckpt", **cloud).fit()
+    assert open_store(place).read("count") == b"01"

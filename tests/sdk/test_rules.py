@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,10 +12,9 @@ from tensortap.sdk import CollectionConfig, DebuggerHookConfig, JobFailed, PyTor
 from tensortap.trials import create_trial, diagnose
 from tests.support import wait_for
 from tests.support.cli import tensortap, write_script
-from tests.support.jobs import archive, leftovers
+from tests.support.jobs import SECRET, archive, leftovers
 from tests.support.s3 import free_ports
 
-SECRET = "hunter2hunter2"
 TRAIN = """
     import argparse, os, signal, sys, time
     import torch
@@ -87,26 +84,6 @@ RULES = """
         print("a rule may print")
         return text
 """
-
-
-@pytest.fixture
-def webhook():
-    """A URL, and the list of what is posted to it."""
-    posts = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            self.send_response(204)
-            self.end_headers()
-
-        def log_message(self, *args):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/{SECRET}", posts
-        server.shutdown()
 
 
 def statuses(estimator) -> dict[str, str]:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -37,6 +39,24 @@ def built_image(framework: str) -> str:
         return tensortap("build", framework, *options, "--tag", f"tensortap-test:{framework}").stdout.strip()
 
 
+@functools.cache
+def image_without_tensortap() -> str:
+    """PyTorch and the oldest NumPy, with nothing else that tensortap needs. It shares the layers of our image."""
+    removed = "tensortap boto3 botocore s3transfer jmespath python-dateutil urllib3 docker packaging pandas rich typer"
+    lines = [f"FROM {built_image('pytorch')}", "COPY . /tmp/wheels", "CMD []"]
+    wheels = os.environ.get("TENSORTAP_TEST_WHEELS")
+    source = "--no-index --find-links /tmp/wheels" if wheels else ""
+    lines.append(f"RUN pip uninstall -y {removed} && pip install --no-compile {source} 'numpy<1.24'")
+    with tempfile.TemporaryDirectory() as context, FileLock(CACHE / "build.lock", timeout=1800), connect() as client:
+        Path(context, "Dockerfile").write_text("\n".join(lines))
+        for wheel in Path(wheels, "mxnet").glob("numpy-*.whl") if wheels else ():
+            shutil.copy(wheel, context)
+        client.images.build(path=context, tag="tensortap-test:without", forcerm=True, timeout=600)
+    return "tensortap-test:without"
+
+
 def containers_of(job_name: str) -> list[object]:
+    """And its networks."""
     with connect() as client:
-        return client.api.containers(all=True, filters={"label": f"{LABEL}={job_name}"})
+        ours = {"label": f"{LABEL}={job_name}"}
+        return [*client.api.containers(all=True, filters=ours), *client.api.networks(filters=ours)]

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import io
+import json
 import tarfile
 from pathlib import Path
 
 from tensortap.core.stores import open_store
 
+SECRET = "hunter2hunter2"
+DDP_SCRIPT = Path(__file__).with_name("ddp_script.py")
+TORCHRUN = {"torch_distributed": {"enabled": True}}
+#: Values that a shell, a template or a parser of numbers would change.
+AWKWARD = ["a b", "it's", '{"k": 1}', "$HOME", "*", "007", "", "$$ ${local_rank}"]
 #: Prints "ready", and on SIGTERM "handled". With a model folder, it saves a checkpoint first.
 PATIENT = """
     import os, signal, sys, time
@@ -40,3 +46,8 @@ def leftovers(workspace: Path) -> list[Path]:
 def logged(workspace: Path, text: str) -> bool:
     """Whether the job that is running has printed this."""
     return any(text in log.read_text() for log in workspace.with_name("tmp").glob("tensortap-job-*/log.txt"))
+
+
+def reports_of_ranks(model_data: str) -> list[dict]:
+    """What the workers of `DDP_SCRIPT` saved."""
+    return [json.loads(data) for _, data in sorted(archive(model_data).items())]

@@ -35,6 +35,11 @@ def free_ports(count: int) -> list[int]:
         return [listener.getsockname()[1] for listener in sockets]
 
 
+def is_open(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def s3_server(folder: Path) -> Iterator[str]:
     """Gives the server's URL. In its first 20 seconds, SeaweedFS makes writes to a second bucket wait."""

@@ -1,16 +1,19 @@
-"""Runs one container in the foreground, as the calling user, and always removes it."""
+"""Runs a job's containers in the foreground, as the calling user, and always removes them."""
 
 from __future__ import annotations
 
 import os
+import re
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,11 +22,14 @@ from docker.errors import APIError
 from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils.socket import frames_iter
 
-from tensortap.containers.engine import EngineError, connect
+from tensortap.containers import relay
+from tensortap.containers.engine import EngineError, connect, explanation
 from tensortap.containers.network import is_loopback
 from tensortap.containers.signals import GRACE_VARIABLE, STOPPING, TIMEOUT_VARIABLE, Signals, grace_seconds
 from tensortap.core.config import RuleSpec
 from tensortap.core.stores import is_s3
+from tensortap.sdk import credentials
+from tensortap.sdk.resources import parse_gpus, parse_shm_size
 
 LABEL = "tensortap.job"
 HOST = "algo-1"
@@ -38,7 +44,7 @@ class ContainerSpec:
     program: Replaces the image's entry point, unless it is None.
     mounts: The host's path for each path in the container.
     aws: Whether the container gets this user's AWS credentials, region and endpoint.
-    loopback: Whether it must reach a server on this machine's loopback.
+    loopback: The URLs on this machine's loopback that it must reach, besides that endpoint.
     """
 
     name: str
@@ -50,8 +56,10 @@ class ContainerSpec:
     folder: str | None = None
     aws: bool = False
     stdin: bool = False
-    gpus: bool = False
-    loopback: bool = False
+    gpus: str | int | None = None
+    shm_size: str | int | None = None
+    loopback: tuple[str, ...] = ()
+    host: str = HOST
 
     def reaching(self, rules: Sequence[RuleSpec]) -> ContainerSpec:
         """With what it takes to reach these rules' other trials and webhooks."""
@@ -62,57 +70,104 @@ class ContainerSpec:
             mounts={**{path: path for path in others if not is_s3(path)}, **self.mounts},
             variables={**timeout, **self.variables},
             aws=self.aws or any(map(is_s3, others)),
-            loopback=any(is_loopback(url) for rule in rules for url in rule.webhooks),
+            loopback=tuple(url for rule in rules for url in rule.webhooks if is_loopback(url)),
         )
 
 
-def run_container(spec: ContainerSpec, signals: Signals) -> int:
-    """Copies its output to ours and passes signals on. Returns its exit code."""
-    with connect() as client:
-        container = client.containers.create(spec.image, spec.arguments, **_settings(client, spec))
-        try:
-            streams = {"stream": 1, "stdout": 1, "stderr": 1, "stdin": int(spec.stdin)}
-            attached = client.api.attach_socket(str(container.id), streams)
-            connection = getattr(attached, "_sock", attached)
-            connection.settimeout(None)
-            container.start()
-            copier = threading.Thread(target=_copy_output, args=(attached,), daemon=True)
-            copier.start()
-            if spec.stdin:
-                threading.Thread(target=_copy_input, args=(connection,), daemon=True).start()
-            _attend(container, copier, signals)
-            code = int(container.wait(timeout=60)["StatusCode"])
-            if code == 127 and f"exec {spec.program} failed".encode() in container.logs(tail=1):
-                raise EngineError(
-                    f"The image {spec.image} has no `{spec.program}` command. Install tensortap in it, or make one "
-                    f"from it with `tensortap build FRAMEWORK --base {spec.image}`."
-                )
-            return code
-        finally:
-            with suppress(APIError):
-                container.remove(force=True, v=True)
+def run_containers(specs: Sequence[ContainerSpec], signals: Signals) -> dict[str, int]:
+    """Copies their output to ours and passes signals on. Returns each host's exit code, in the order of their ends.
+
+    They differ only in their host and mounts. Several share a network, and when one fails the others are stopped.
+    """
+    with connect() as client, ExitStack() as stack:
+        common, network = _surroundings(client, specs, stack)
+        running = {}
+        for spec in specs:
+            mounts = [Mount(inside, outside, type="bind") for inside, outside in spec.mounts.items()]
+            settings = {**common, "hostname": spec.host, "mounts": [*common["mounts"], *mounts]}
+            container = client.containers.create(spec.image, spec.arguments, **settings)
+            stack.callback(_remove, container, force=True, v=True)
+            if network:
+                network.disconnect(container)
+                network.connect(container, aliases=[spec.host])
+            running[spec.host] = container, _start(client, container, spec, f"[{spec.host}] " * (len(specs) > 1))
+        return _attend(running, signals)
 
 
-def _attend(container: Any, copier: threading.Thread, signals: Signals) -> None:
-    kill_at = float("inf")
-    while copier.is_alive():
+def calling_user(client: docker.DockerClient) -> dict[str, Any]:
+    """A rootless engine already maps the container's root to the calling user."""
+    if any("rootless" in option for option in client.info().get("SecurityOptions") or ()):
+        return {"user": "0:0"}
+    return {"user": f"{os.getuid()}:{os.getgid()}", "group_add": [str(group) for group in os.getgroups()]}
+
+
+def _remove(thing: Any, **how: bool) -> None:
+    with suppress(APIError):
+        thing.remove(**how)
+
+
+def _start(client: docker.DockerClient, container: Any, spec: ContainerSpec, prefix: str) -> threading.Thread:
+    """Returns a thread that ends when the container does."""
+    streams = {"stream": 1, "stdout": 1, "stderr": 1, "stdin": int(spec.stdin)}
+    attached = client.api.attach_socket(str(container.id), streams)
+    connection = getattr(attached, "_sock", attached)
+    connection.settimeout(None)
+    try:
+        container.start()
+    except APIError as error:
+        if "gpu" not in explanation(error).lower():
+            raise
+        raise EngineError(
+            f"Docker cannot give the container a GPU: {explanation(error)}. Install NVIDIA's driver and its "
+            "Container Toolkit, or ask for no GPUs."
+        ) from None
+    copier = threading.Thread(target=_copy_output, args=(attached, prefix.encode()), daemon=True)
+    copier.start()
+    if spec.stdin:
+        threading.Thread(target=_copy_input, args=(connection,), daemon=True).start()
+    return copier
+
+
+def _attend(running: dict[str, tuple[Any, threading.Thread]], signals: Signals) -> dict[str, int]:
+    codes, kill_at = {}, float("inf")
+    while running:
         if time.monotonic() > kill_at:
             signals.append(signal.SIGKILL)
         while signals:
             number = signals.popleft()
             if number in STOPPING - {signal.SIGINT}:
                 kill_at = min(kill_at, time.monotonic() + grace_seconds() + _UPLOAD_SECONDS)
-            with suppress(APIError):  # it has just ended
-                container.kill(signal.Signals(number).name)
-        copier.join(0.1)
+            for container, _ in running.values():
+                with suppress(APIError):  # it has just ended
+                    container.kill(signal.Signals(number).name)
+        for host, (container, copier) in list(running.items()):
+            copier.join(0.1 / len(running))
+            if not copier.is_alive():
+                del running[host]
+                codes[host] = int(container.wait(timeout=60)["StatusCode"])
+                if codes[host] and running:
+                    signals.append(signal.SIGTERM)
+    return codes
 
 
-def _copy_output(attached: Any) -> None:
+def _copy_output(attached: Any, prefix: bytes) -> None:
+    """With a prefix, only whole lines are written, as other containers write too."""
+    unended = {1: b"", 2: b""}
     for stream, data in frames_iter(attached, tty=False):  # type: ignore[no-untyped-call]
-        target = (sys.stdout if stream == 1 else sys.stderr).buffer
-        with suppress(OSError):  # go on draining, or the script would block
-            target.write(data)
-            target.flush()
+        if prefix:
+            data = unended[stream] + data
+            end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if len(data) < 1 << 20 else len(data)
+            data, unended[stream] = b"".join(prefix + line for line in data[:end].splitlines(True)), data[end:]
+        _write(stream, data)
+    for stream, rest in unended.items():
+        _write(stream, rest and prefix + rest + b"\n")
+
+
+def _write(stream: int, data: bytes) -> None:
+    target = (sys.stdout if stream == 1 else sys.stderr).buffer
+    with suppress(OSError):  # go on draining, or the script would block
+        target.write(data)
+        target.flush()
 
 
 def _copy_input(connection: socket.socket) -> None:
@@ -123,53 +178,52 @@ def _copy_input(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_WR)
 
 
-def _settings(client: docker.DockerClient, spec: ContainerSpec) -> dict[str, Any]:
-    engine = client.info()
+def _surroundings(
+    client: docker.DockerClient, specs: Sequence[ContainerSpec], stack: ExitStack
+) -> tuple[dict[str, Any], Any]:
+    """The settings that the containers share, and their own network if they have one. `stack` ends what they need."""
+    spec, mounts, network = specs[0], [], None
+
+    def mounted(inside: str) -> Path:
+        folder = os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensortap-")))
+        mounts.append(Mount(inside, folder, type="bind"))
+        return Path(folder)
+
     # The user has no entry in the image's /etc/passwd, and libraries ask for a name and a home.
     variables = {"USER": "tensortap", "HOME": "/tmp", GRACE_VARIABLE: f"{grace_seconds():f}"}
-    variables |= {**(_aws_variables() if spec.aws else {}), **spec.variables}
-    shared = {"network_mode": "host", "extra_hosts": {HOST: "127.0.0.1"}}
-    network: dict[str, Any] = shared if spec.loopback else {}
-    for name in (name for name in _ENDPOINTS if is_loopback(variables.get(name, ""))):
-        if "Docker Desktop" in engine.get("OperatingSystem", ""):
-            url = urlsplit(variables[name])
-            variables[name] = url._replace(
-                netloc="host.docker.internal" + (f":{url.port}" if url.port else "")
-            ).geturl()
-        else:
-            network = shared
-    # A rootless engine already maps the container's root to the calling user.
-    rootless = any("rootless" in option for option in engine.get("SecurityOptions") or ())
-    return {
+    if spec.aws:
+        variables |= stack.enter_context(credentials.aws_variables(mounted(credentials.INSIDE)))
+    variables |= spec.variables
+    endpoints = {name: variables[name] for name in _ENDPOINTS if is_loopback(variables.get(name, ""))}
+    on_desktop = bool(endpoints or spec.loopback) and "Docker Desktop" in client.info().get("OperatingSystem", "")
+    if on_desktop:
+        variables |= {name: _on_desktop(url) for name, url in endpoints.items()}
+    loopback, joining = [*spec.loopback, *(() if on_desktop else endpoints.values())], {}
+    if len(specs) > 1:
+        name = re.sub(r"[^\w.-]", "-", f"tensortap-{spec.name}-{os.urandom(4).hex()}")
+        network, joining = client.networks.create(name, labels={LABEL: spec.name}), {"network": name}
+        stack.callback(_remove, network)
+        if loopback and not on_desktop:
+            stack.enter_context(relay.offering(loopback, mounted(str(relay.INSIDE))))
+    shared = {"network_mode": "host", "extra_hosts": {HOST: "127.0.0.1"}} if loopback else {}
+    gpus = parse_gpus(spec.gpus)
+    which: dict[str, Any] = {"device_ids": gpus} if isinstance(gpus, list) else {"count": gpus}
+    settings = {
         "entrypoint": [spec.program] if spec.program else None,
         "environment": variables,
-        "mounts": [Mount(inside, outside, type="bind") for inside, outside in spec.mounts.items()],
+        "mounts": mounts,
         "working_dir": spec.folder,
-        "user": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
-        "group_add": [] if rootless else [str(group) for group in os.getgroups()],
-        "hostname": HOST,
         "labels": {LABEL: spec.name},
         "stdin_open": spec.stdin,
         "init": True,
         # The output is streamed to us, so the engine's copy need only hold the last lines.
         "log_config": LogConfig(type="json-file", config={"max-size": "1m"}),
-        "shm_size": "8g",  # a limit, not a reservation; Docker's 64 MB is too little for data loaders
-        "device_requests": [DeviceRequest(count=-1, capabilities=[["gpu"]])] if spec.gpus else None,
-        **network,
+        "shm_size": parse_shm_size(spec.shm_size),
+        "device_requests": [DeviceRequest(capabilities=[["gpu"]], **which)] if gpus else None,
     }
+    return {**settings, **calling_user(client), **(joining or shared)}, network
 
 
-def _aws_variables() -> dict[str, str]:
-    """Resolved here, as the container has neither this user's profiles nor their single sign-on."""
-    import boto3
-
-    session = boto3.session.Session()
-    variables = {name: os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AWS_EC2_METADATA_DISABLED")}
-    endpoint = session.client("s3").meta.endpoint_url
-    variables["AWS_ENDPOINT_URL_S3"] = None if ".amazonaws.com" in endpoint else endpoint
-    variables["AWS_DEFAULT_REGION"] = session.region_name
-    if credentials := session.get_credentials():
-        frozen = credentials.get_frozen_credentials()
-        variables["AWS_ACCESS_KEY_ID"], variables["AWS_SECRET_ACCESS_KEY"] = frozen.access_key, frozen.secret_key
-        variables["AWS_SESSION_TOKEN"] = frozen.token
-    return {name: value for name, value in variables.items() if value}
+def _on_desktop(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc="host.docker.internal" + (f":{parts.port}" if parts.port else "")).geturl()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
 
 from tensortap.core.errors import TensortapError
@@ -11,6 +14,11 @@ from tensortap.sdk.plan import JobPlan
 
 class JobFailed(TensortapError, RuntimeError):
     """The job ended as Failed. The message holds the script's traceback."""
+
+
+def show_log(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
 class TrainingJob(ABC):
@@ -35,7 +43,33 @@ class TrainingJob(ABC):
 
     @abstractmethod
     def wait(self, logs: bool | str = True, timeout: float | None = None) -> None:
-        """Waits for the end, which `max_run` bounds, and prints the log meanwhile. Ctrl-C stops the job.
+        """Waits for the end, which `max_run` bounds, and prints the log meanwhile. Ctrl-C stops a local job.
 
         Raises `JobFailed`, or `TimeoutError` after `timeout` seconds, in which case the job goes on.
         """
+
+    def _rule_statuses(
+        self, results: Mapping[str, Mapping[str, Any]], job_status: str, created: datetime, arn: str
+    ) -> list[dict[str, Any]]:
+        """`results` has, by name, what the supervisor has said of the rules so far."""
+        statuses = []
+        for spec in self._plan.rules:
+            result = results.get(spec.name, {})
+            status, details = result.get("status", "InProgress"), result.get("details", "")
+            if status == "InProgress" and job_status == "Stopping":
+                status = "Stopping"
+            elif status == "InProgress" and job_status != "InProgress":
+                status, details = (
+                    "Stopped" if job_status == "Stopped" else "Error",
+                    "The job ended before the rule did.",
+                )
+            statuses.append(
+                {
+                    "RuleConfigurationName": spec.name,
+                    "RuleEvaluationJobArn": f"{arn}/{spec.name}",
+                    "RuleEvaluationStatus": status,
+                    "StatusDetails": details,
+                    "LastModifiedTime": datetime.fromtimestamp(result["time"], timezone.utc) if result else created,
+                }
+            )
+        return statuses

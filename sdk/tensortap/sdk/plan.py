@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
+from tensortap.containers import hyperparameters as names
 from tensortap.core.config import RuleSpec
 from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError
@@ -30,6 +31,8 @@ class JobPlan:
         output: Where model.tar.gz goes.
         debug: debughookconfig.json less its paths. Like `trial`, it is None when nothing is recorded.
         container_trial: Where the script writes the trial inside a container, if not in the usual place.
+        checkpoints: A folder whose files the job starts with, in `container_checkpoints`, and adds to.
+        cloud: The members of `CloudSettings`, for a job on SageMaker.
     """
 
     name: str
@@ -45,6 +48,16 @@ class JobPlan:
     trial: str | None
     debug: dict[str, Any] | None
     container_trial: str | None
+    hosts: int = 1
+    checkpoints: str | None = None
+    container_checkpoints: str | None = None
+    gpus: str | int | None = None
+    shm_size: str | int | None = None
+    cloud: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def max_run(self) -> float:
+        return float(self.hyperparameters[names.MAX_RUN])
 
     @property
     def model_data(self) -> str:

@@ -1,28 +1,28 @@
-"""instance_type="local": the job runs in a container on this machine's Docker engine."""
+"""instance_type="local": the job runs in a container for each host, on this machine's Docker engine."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from pathlib import Path
+import shutil
 
 from tensortap.containers.build import build_image
 from tensortap.containers.engine import connect, has_image, pull_if_missing
 from tensortap.containers.frameworks import find_framework
-from tensortap.containers.layout import OPT_ML, Layout
+from tensortap.containers.hosts import Hosts, host_names
+from tensortap.containers.layout import Layout
 from tensortap.containers.messages import say
 from tensortap.containers.signals import Signals
-from tensortap.core.errors import ConfigError
 from tensortap.core.stores import is_s3
+from tensortap.sdk.any_image import with_tensortap
 from tensortap.sdk.backends import local, runner, staging
-from tensortap.sdk.docker_run import HOST, ContainerSpec, run_container
+from tensortap.sdk.backends.gathering import gather
+from tensortap.sdk.docker_run import ContainerSpec, run_containers
 from tensortap.sdk.job import TrainingJob
 from tensortap.sdk.plan import JobPlan
 
 
 def start(plan: JobPlan) -> TrainingJob:
-    if plan.container_trial and not os.path.isabs(plan.container_trial):
-        raise ConfigError(f"container_local_output_path is {plan.container_trial!r}. Give an absolute path.")
     return local.start(dataclasses.replace(plan, image=_ready_image(plan)), __name__)
 
 
@@ -40,32 +40,51 @@ def _ready_image(plan: JobPlan) -> str:
 
 
 def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
-    def inside(path: Path) -> str:
-        return str(OPT_ML / path.relative_to(layout.root))
-
-    # One by one, so that an image's own /opt/ml/code shows when the job brings none.
-    folders = [layout.input, layout.model, layout.output, layout.checkpoints, *([layout.code] if plan.source else [])]
-    mounts = {inside(folder): str(folder) for folder in folders}
-    for place, outside in staging.local_channels(plan, layout).items():
-        if os.path.isfile(outside):
-            place.touch()  # or the engine would make the mount point, as root
-        mounts[inside(place)] = outside
-    trial = plan.container_trial or inside(layout.spool)
-    if plan.trial:
-        mounts[trial] = staging.trial_folder(plan, layout)
-        os.makedirs(mounts[trial], exist_ok=True)
-    staging.write_configs(plan, layout, HOST, trial)
-    spec = ContainerSpec(
+    names, folder = tuple(host_names(plan.hosts)), layout.root.parent
+    layouts = {name: Layout(folder / name) for name in names} | {names[0]: layout}
+    common = ContainerSpec(
         name=plan.name,
         image=str(plan.image),
         program="tensortap" if plan.source else None,
         arguments=["train"],
-        mounts=mounts,
+        mounts={},
         variables=staging.variables(plan),
         aws=any(is_s3(path or "") for path in (plan.trial, plan.output, *plan.channels.values())),
-        gpus=plan.instance_type == "local_gpu",
+        gpus=plan.gpus,
+        shm_size=plan.shm_size,
     )
-    return run_container(spec.reaching(plan.rules), signals)
+    common = with_tensortap(common.reaching(plan.rules), folder / "kit")
+    specs = []
+    for name, own in layouts.items():
+        mounts = _lay_out(plan, own, layout, Hosts(names, name, "eth0" if plan.hosts > 1 else "lo"))
+        specs.append(dataclasses.replace(common, host=name, mounts={**common.mounts, **mounts}))
+    return gather(layouts, run_containers(specs, signals))
+
+
+def _lay_out(plan: JobPlan, own: Layout, first: Layout, hosts: Hosts) -> dict[str, str]:
+    """Gives a host's mounts. The hosts share the first one's data and checkpoints, and a trial that is a folder."""
+    inside = Layout()
+    if own != first:
+        shutil.copytree(first.code, own.code)
+        for folder in (own.model, own.spool, *map(own.channel, plan.channels)):
+            folder.mkdir(parents=True)
+    # One by one, so that an image's own /opt/ml/code shows when the job brings none.
+    folders = {inside.input: own.input, inside.model: own.model, inside.output: own.output}
+    folders |= {inside.code: own.code} if plan.source else {}
+    folders |= {inside.channel(name): first.channel(name) for name in plan.channels if own != first}
+    mounts = {str(path): str(outside) for path, outside in folders.items()}
+    for place, outside in staging.local_channels(plan, first).items():
+        if os.path.isfile(outside):
+            place.touch()  # or the engine would make the mount point, as root
+        mounts[str(inside.root / place.relative_to(first.root))] = outside
+    trial = plan.container_trial or str(inside.spool)
+    if plan.trial:
+        mounts[trial] = staging.trial_folder(plan, own)
+        os.makedirs(mounts[trial], exist_ok=True)
+    checkpoints = plan.container_checkpoints or str(inside.checkpoints)
+    mounts[checkpoints] = staging.checkpoint_folder(plan, first)
+    staging.write_configs(plan, own, hosts, trial, checkpoints)
+    return mounts
 
 
 if __name__ == "__main__":

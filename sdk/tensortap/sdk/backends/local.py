@@ -18,7 +18,6 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from tensortap.containers import hyperparameters as names
 from tensortap.containers.messages import say
 from tensortap.containers.signals import describe_exit, grace_seconds
 from tensortap.containers.supervisor import script_variables
@@ -27,7 +26,7 @@ from tensortap.core.format import keys
 from tensortap.core.stores import open_store
 from tensortap.sdk.backends.runner import LOG, Result, layout_of
 from tensortap.sdk.backends.staging import stage
-from tensortap.sdk.job import JobFailed, TrainingJob
+from tensortap.sdk.job import JobFailed, TrainingJob, show_log
 from tensortap.sdk.plan import JobPlan
 
 _START_SECONDS = 300
@@ -66,7 +65,7 @@ class _LocalJob(TrainingJob):
     def __init__(self, plan: JobPlan, runner_module: str, folder: Path) -> None:
         super().__init__(plan)
         self._folder, self._created = folder, datetime.now(timezone.utc)
-        self._deadline = time.monotonic() + json.loads(plan.hyperparameters[names.MAX_RUN]) + _OVERTIME_SECONDS
+        self._deadline = time.monotonic() + plan.max_run + _OVERTIME_SECONDS
         self._result, self._stopping = Result("InProgress"), False
         self._ready, self._ended = threading.Event(), threading.Event()
         self._end_time: datetime | None = None
@@ -122,49 +121,26 @@ class _LocalJob(TrainingJob):
 
     def describe(self) -> dict[str, Any]:
         plan, result, ended = self._plan, self._result, self._end_time
+        status = "Stopping" if self._stopping and result.status == "InProgress" else result.status
+        # The runner removes the job's folder just before it reports, so what was last read there stands meanwhile.
+        results = result.rules or layout_of(self._folder).read_rule_results()
+        self._rule_results.update({one["name"]: one for one in results})
+        rules = self._rule_statuses(self._rule_results, status, self._created, f"local:{self.name}")
         description = {
             "TrainingJobName": plan.name,
-            "TrainingJobStatus": "Stopping" if self._stopping and result.status == "InProgress" else result.status,
+            "TrainingJobStatus": status,
             "FailureReason": result.reason if result.status == "Failed" else None,
             "StopReason": result.reason if result.status == "Stopped" else None,
             "HyperParameters": dict(plan.hyperparameters),
             "AlgorithmSpecification": {"TrainingImage": plan.image, "TrainingInputMode": "File"},
-            "ResourceConfig": {"InstanceType": plan.instance_type, "InstanceCount": 1},
+            "ResourceConfig": {"InstanceType": plan.instance_type, "InstanceCount": plan.hosts},
             "ModelArtifacts": {"S3ModelArtifacts": plan.model_data},
             "CreationTime": self._created,
             "TrainingStartTime": self._created,
             "TrainingEndTime": ended,
-            "DebugRuleEvaluationStatuses": self._rule_statuses(result) or None,
+            "DebugRuleEvaluationStatuses": rules or None,
         }
         return {key: value for key, value in description.items() if value is not None}
-
-    def _rule_statuses(self, job: Result) -> list[dict[str, Any]]:
-        # The runner removes the job's folder just before it reports, so what was last read there stands meanwhile.
-        results = job.rules or layout_of(self._folder).read_rule_results()
-        self._rule_results.update({result["name"]: result for result in results})
-        statuses = []
-        for spec in self._plan.rules:
-            result = self._rule_results.get(spec.name, {})
-            status, details = result.get("status", "InProgress"), result.get("details", "")
-            if status == "InProgress" and job.status != "InProgress":
-                status, details = (
-                    "Stopped" if job.status == "Stopped" else "Error",
-                    "The job ended before the rule did.",
-                )
-            elif status == "InProgress" and self._stopping:
-                status = "Stopping"
-            statuses.append(
-                {
-                    "RuleConfigurationName": spec.name,
-                    "RuleEvaluationJobArn": f"local:{self.name}/{spec.name}",
-                    "RuleEvaluationStatus": status,
-                    "StatusDetails": details,
-                    "LastModifiedTime": datetime.fromtimestamp(result["time"], timezone.utc)
-                    if result
-                    else self._created,
-                }
-            )
-        return statuses
 
     def stop(self) -> None:
         self._ready.wait(_START_SECONDS)
@@ -203,5 +179,4 @@ class _LocalJob(TrainingJob):
         size = os.fstat(self._log).st_size
         while self._shown < size and (data := os.pread(self._log, 1 << 20, self._shown)):
             self._shown += len(data)
-            encoding = sys.stdout.encoding or "utf-8"
-            print(self._decoder.decode(data).encode(encoding, "replace").decode(encoding), end="", flush=True)
+            show_log(self._decoder.decode(data))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from tensortap.containers.hosts import Hosts
 from tensortap.containers.layout import Layout
 from tensortap.containers.signals import Signals
 from tensortap.containers.train import train
@@ -18,7 +19,8 @@ def start(plan: JobPlan) -> TrainingJob:
 
 
 def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
-    staging.write_configs(plan, layout, "localhost", staging.trial_folder(plan, layout))
+    trial, checkpoints = staging.trial_folder(plan, layout), staging.checkpoint_folder(plan, layout)
+    staging.write_configs(plan, layout, Hosts(interface="lo"), trial, checkpoints)
     for inside, outside in staging.local_channels(plan, layout).items():
         if Path(outside).is_dir():
             shutil.rmtree(inside)

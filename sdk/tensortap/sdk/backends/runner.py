@@ -11,17 +11,17 @@ import os
 import shutil
 import signal
 import sys
-import tarfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from tensortap.containers.layout import Layout
 from tensortap.containers.signals import Signals, caught_signals, describe_exit
-from tensortap.core.errors import TensortapError
-from tensortap.core.stores import FolderStore, open_store
+from tensortap.containers.transfer import pack
+from tensortap.core.errors import StoreError, TensortapError
+from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.sdk.plan import JobPlan
 
 LOG = "log.txt"
@@ -93,12 +93,16 @@ def _save(plan: JobPlan, folder: Path, result: Result) -> bool:
             members = sorted(path for path in source.iterdir() if path != layout.spool)
             if isinstance(store, FolderStore):
                 with store.create(name) as file, open(file.fileno(), "wb", closefd=False) as buffered:
-                    _pack(buffered, members)
+                    pack(buffered, members)
             else:
                 with (folder / name).open("wb") as file:
-                    _pack(file, members)
+                    pack(file, members)
                 store.put_file(name, str(folder / name))
         store.put_file(LOG, str(folder / LOG))
+        if plan.checkpoints and is_s3(plan.checkpoints):
+            checkpoints, remote = FolderStore(str(layout.checkpoints)), open_store(plan.checkpoints)
+            for key in checkpoints.list(""):
+                remote.put_file(key, checkpoints.path(key))
     except (TensortapError, OSError) as error:
         problem = f"Its results could not be saved to {plan.output}: {error} They are kept in {folder}."
         result.status, result.reason = "Failed", f"{result.reason}\n{problem}".strip()
@@ -106,16 +110,13 @@ def _save(plan: JobPlan, folder: Path, result: Result) -> bool:
     return True
 
 
-def _pack(file: BinaryIO, members: Iterable[Path]) -> None:
-    # Weights hardly compress, so the fastest level is the right one.
-    with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
-        for path in members:
-            archive.add(path, path.name)
-
-
 def _tidy(plan: JobPlan, folder: Path, result: Result) -> None:
     spool = layout_of(folder).spool
-    if FolderStore(str(spool)).list(""):
+    left = set(FolderStore(str(spool)).list(""))
+    if left and plan.trial and not plan.source:  # with no supervisor, the script uploads and leaves its spool
+        with suppress(StoreError):
+            left -= set(open_store(plan.trial).list(""))
+    if left:
         result.warnings.append(f"Not all of the trial reached {plan.trial}. The rest is kept in {spool}.")
     else:
         shutil.rmtree(folder, ignore_errors=True)

@@ -7,11 +7,12 @@ import shutil
 from pathlib import Path
 
 from tensortap.containers import hyperparameters as names
+from tensortap.containers.hosts import Hosts
 from tensortap.containers.layout import CHANNELS, HYPERPARAMETERS, RESOURCES, Layout
 from tensortap.containers.transfer import download, unpack
 from tensortap.core import environment
 from tensortap.core.errors import ConfigError
-from tensortap.core.stores import FolderStore, is_s3
+from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.sdk.carrying import config_files
 from tensortap.sdk.plan import DEFAULT_OUTPUT, JobPlan
 
@@ -22,19 +23,26 @@ def stage(plan: JobPlan, layout: Layout) -> None:
     """Brings the code and the S3 channels. The job has a copy of the code, so it can be edited meanwhile."""
     for folder in (layout.code, layout.model, layout.spool, layout.checkpoints, *map(layout.channel, plan.channels)):
         folder.mkdir(parents=True)
-    if plan.source and os.path.isdir(plan.source):
-        _copy(plan.source, layout.code, plan)
-    elif plan.source and os.path.basename(plan.source) != names.Hyperparameters(plan.hyperparameters).text(
-        names.PROGRAM
-    ):
-        unpack(plan.source, layout.code)
-    elif plan.source:
-        _copy(plan.source, layout.code / os.path.basename(plan.source), plan)
-    for path in plan.dependencies:
-        _copy(path, layout.code / os.path.basename(path), plan)
+    copy_code(plan, layout.code)
     for name, path in plan.channels.items():
         if is_s3(path):
             download(path, layout.channel(name))
+    if plan.checkpoints and not is_s3(plan.checkpoints):
+        os.makedirs(plan.checkpoints, exist_ok=True)
+    elif plan.checkpoints and open_store(plan.checkpoints).list(""):
+        download(plan.checkpoints, layout.checkpoints)
+
+
+def copy_code(plan: JobPlan, folder: Path) -> None:
+    program = names.Hyperparameters(plan.hyperparameters).text(names.PROGRAM)
+    if plan.source and os.path.isdir(plan.source):
+        _copy(plan.source, folder, plan)
+    elif plan.source and os.path.basename(plan.source) != program:
+        unpack(plan.source, folder)
+    elif plan.source:
+        _copy(plan.source, folder / program, plan)
+    for path in plan.dependencies:
+        _copy(path, folder / os.path.basename(path), plan)
 
 
 def _copy(source: str, target: Path, plan: JobPlan) -> None:
@@ -78,16 +86,21 @@ def trial_folder(plan: JobPlan, layout: Layout) -> str:
     return plan.trial if plan.trial and not is_s3(plan.trial) else str(layout.spool)
 
 
+def checkpoint_folder(plan: JobPlan, layout: Layout) -> str:
+    return plan.checkpoints if plan.checkpoints and not is_s3(plan.checkpoints) else str(layout.checkpoints)
+
+
 def variables(plan: JobPlan) -> dict[str, str]:
     return {**plan.environment, "TRAINING_JOB_NAME": plan.name, **({} if plan.trial else {environment.DISABLE: "1"})}
 
 
-def write_configs(plan: JobPlan, layout: Layout, host: str, trial: str) -> None:
-    """`host` and `trial` are as the script sees them."""
-    layout.write_config(HYPERPARAMETERS, plan.hyperparameters)
+def write_configs(plan: JobPlan, layout: Layout, hosts: Hosts, trial: str, checkpoints: str) -> None:
+    """`trial` and `checkpoints` are as the script sees them."""
+    paths = {names.TRIAL: plan.trial, names.CHECKPOINTS: checkpoints}
+    layout.write_config(HYPERPARAMETERS, {**plan.hyperparameters, **names.encode(paths)})
     layout.write_config(CHANNELS, {name: {"TrainingInputMode": "File"} for name in plan.channels})
-    resources = {"current_host": host, "hosts": [host], "current_instance_type": plan.instance_type}
-    layout.write_config(RESOURCES, {**resources, "network_interface_name": "lo"})
+    resources = {"current_host": hosts.current, "hosts": hosts.names, "network_interface_name": hosts.interface}
+    layout.write_config(RESOURCES, {**resources, "current_instance_type": plan.instance_type})
     if plan.trial and plan.debug:
         for name, data in config_files(plan.debug, trial, plan.trial).items():
             FolderStore(str(layout.config)).put(name, data)

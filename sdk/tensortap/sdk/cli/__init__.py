@@ -25,6 +25,7 @@ _app.command()(diagnose.diagnose)
 _app.command()(export.export)
 _app.command()(build.build)
 _app.command(hidden=True)(train.train)
+_app.command(hidden=True)(train.supervise)
 
 
 def main() -> None:

@@ -21,17 +21,22 @@ def build(
     build_arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of the Dockerfile. Repeatable.")
     ] = None,
+    push: Annotated[
+        bool, typer.Option("--push", help="Publish it: to the registry in --tag, or else to your AWS account's ECR.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Build a Docker image that holds a framework and this tensortap. Prints its tag."""
     from tensortap.containers.build import build_image
     from tensortap.containers.frameworks import find_framework
+    from tensortap.containers.push import Destination
 
     chosen = find_framework(framework)
     tag = tag or chosen.tag
     if any("=" not in argument for argument in build_arg or ()):
         raise ConfigError("Write each --build-arg as NAME=VALUE.")
     arguments = dict(argument.split("=", 1) for argument in build_arg or ())
+    destination = Destination(tag) if push else None
 
     progress = console(stderr=True)
     with progress.status("Sending the files to Docker") as status:
@@ -42,6 +47,10 @@ def build(
             status.update(Text(cell(line), no_wrap=True, overflow="ellipsis"))
 
         image = build_image(chosen, show, tag=tag, base=base, wheels=wheels, build_arguments=arguments)
+        if destination:
+            progress.print(cell(f"Pushing {destination.name}"))
+            destination.push(show)
+            tag = destination.name
     if as_json:
         print_json({"tag": tag, "id": image, "framework": chosen.name, "framework_version": chosen.version})
     else:

@@ -1,0 +1,72 @@
+"""instance_type="ml.*": the job runs on SageMaker."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from tensortap.containers.frameworks import find_framework
+from tensortap.containers.messages import say
+from tensortap.containers.push import ECR_IMAGE
+from tensortap.core.errors import ConfigError
+from tensortap.core.stores import is_s3
+from tensortap.sdk.backends.sagemaker.aws import Aws, AwsError
+from tensortap.sdk.backends.sagemaker.job import SageMakerJob
+from tensortap.sdk.backends.sagemaker.limits import check_request
+from tensortap.sdk.backends.sagemaker.request import Places, create_request
+from tensortap.sdk.backends.sagemaker.shipping import files_to_ship
+from tensortap.sdk.job import TrainingJob
+from tensortap.sdk.plan import JobPlan
+
+
+def start(plan: JobPlan, session: object = None) -> TrainingJob:
+    """Everything is checked before anything is uploaded."""
+    aws = Aws(session)
+    for rule in plan.rules:
+        if local := next((path for path in rule.other_trials if not is_s3(path)), None):
+            raise ConfigError(f"{rule.name} compares with {local}, which SageMaker cannot reach. Copy it to S3.")
+    role = aws.role_arn(plan.cloud["role"])
+    plan = dataclasses.replace(
+        plan, cloud={**plan.cloud, "role": role}, image=plan.image or _our_image(aws, plan, role)
+    )
+    places = Places.of(plan)
+    request = create_request(plan, places, aws.region)
+    check_request(request, aws.client("sagemaker").meta.service_model)
+    if not ECR_IMAGE.fullmatch(str(plan.image)):
+        say(f"SageMaker takes images from ECR, and {plan.image} is not there. `tensortap build --push` puts one there.")
+    _check_unused(aws, plan)
+    with tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
+        aws.upload(files_to_ship(plan, places, Path(scratch)), plan.cloud["output_kms_key"])
+    try:
+        aws.call("sagemaker", "create_training_job", **request)
+    except AwsError as error:
+        if not (error.code == "ResourceInUse" and error.was_retried):  # or else only the first answer was lost
+            raise
+    say(f"Started the job {plan.name} on SageMaker." + (f" Its trial is {plan.trial}" if plan.trial else ""))
+    return SageMakerJob(plan, aws)
+
+
+def _our_image(aws: Aws, plan: JobPlan, role: str) -> str:
+    framework = find_framework(str(plan.framework))
+    repository, _, version = framework.tag.partition(":")
+    account, domain = role.split(":")[4], "amazonaws.com.cn" if aws.region.startswith("cn-") else "amazonaws.com"
+    image = f"{account}.dkr.ecr.{aws.region}.{domain}/{framework.tag}"
+    try:
+        aws.call("ecr", "describe_images", repositoryName=repository, imageIds=[{"imageTag": version}])
+    except AwsError as error:
+        if error.code.endswith("NotFoundException"):  # it is the role that must be able to read it, and not this user
+            raise ConfigError(
+                f"There is no image {image}. Publish it with `tensortap build {framework.name} --push`, or give an "
+                "image_uri."
+            ) from None
+    return image
+
+
+def _check_unused(aws: Aws, plan: JobPlan) -> None:
+    """A job that is still running would lose its code to ours."""
+    if aws.describe_job(plan.name) is not None:
+        raise ConfigError(f"SageMaker already has a job {plan.name}. Choose another job_name, or use attach().")
+    for place in filter(None, (plan.output, plan.trial)):
+        if aws.holds_objects(place):
+            raise ConfigError(f"{place} already holds the results of a job. Choose another job_name.")

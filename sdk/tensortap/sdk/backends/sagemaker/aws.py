@@ -1,0 +1,138 @@
+"""The calls to AWS, with retries, and with errors that say what to do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from tensortap.containers.messages import say
+from tensortap.core.errors import ConfigError, TensortapError
+from tensortap.core.stores import split_s3
+from tensortap.core.stores.s3 import S3Store
+
+#: Throttled calls are repeated, with pauses that grow to 20 seconds.
+_CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 8})
+_DENIED = "Check the permissions against those in docs/sagemaker.md."
+_ADVICE = {
+    "AccessDenied": _DENIED,
+    "AccessDeniedException": _DENIED,
+    "ExpiredTokenException": "Log in to AWS again.",
+    "NoSuchBucket": "Create the bucket, or check its name.",
+    "NoSuchEntity": "Check the name, or give the ARN.",
+    "ResourceInUse": "Choose another job_name.",
+    "ResourceLimitExceeded": "Ask for more in the Service Quotas console, or choose another instance_type.",
+    "ThrottlingException": "Try again later.",
+}
+
+
+class AwsError(TensortapError):
+    """AWS refuses, or cannot be reached. `code` is AWS's own, and empty in the second case."""
+
+    def __init__(self, message: str, code: str = "", was_retried: bool = False) -> None:
+        super().__init__(message)
+        self.code, self.was_retried = code, was_retried
+
+
+class Aws:
+    """`session` is a boto3 session, one of SageMaker's SDK, or None for the user's defaults."""
+
+    def __init__(self, session: object = None) -> None:
+        with _explained("Reading the AWS settings"):
+            self._session: Any = getattr(session, "boto_session", session) or boto3.session.Session()
+            if not isinstance(self._session, boto3.session.Session):
+                raise ConfigError(f"sagemaker_session is a {type(session).__name__}. Give a boto3.Session.")
+            if not self._session.region_name:
+                raise ConfigError("No AWS region is set. Set AWS_DEFAULT_REGION, or give a sagemaker_session.")
+            if self._session.get_credentials() is None:
+                raise NoCredentialsError
+        self.region: str = self._session.region_name
+        self._clients: dict[str, Any] = {}
+
+    def client(self, service: Any) -> Any:
+        if service not in self._clients:
+            self._clients[service] = self._session.client(service, config=_CONFIG)
+        return self._clients[service]
+
+    def call(self, service: str, operation: str, **arguments: Any) -> Any:
+        with _explained(f"{service}:{operation.title().replace('_', '')}"):
+            return getattr(self.client(service), operation)(**arguments)
+
+    def describe_job(self, name: str) -> dict[str, Any] | None:
+        try:
+            description = self.call("sagemaker", "describe_training_job", TrainingJobName=name)
+        except AwsError as error:
+            if error.code in ("ValidationException", "ResourceNotFound"):
+                return None
+            raise
+        return {key: value for key, value in description.items() if key != "ResponseMetadata"}
+
+    def role_arn(self, role: str) -> str:
+        if not role.startswith("arn:"):
+            return str(self.call("iam", "get_role", RoleName=role)["Role"]["Arn"])
+        if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/.+", role):
+            raise ConfigError(f"role is {role!r}. Give a role's name, or arn:aws:iam::ACCOUNT:role/NAME.")
+        return role
+
+    def default_output(self) -> str:
+        """The bucket that SageMaker's SDK uses. Anyone could have taken its name, so its owner is checked."""
+        account = self.call("sts", "get_caller_identity")["Account"]
+        bucket = f"sagemaker-{self.region}-{account}"
+        try:
+            self.call("s3", "head_bucket", Bucket=bucket, ExpectedBucketOwner=account)
+        except AwsError as error:
+            if error.code not in ("404", "NoSuchBucket"):
+                raise AwsError(f"Cannot use the default bucket {bucket}. Give an output_path. {error}") from None
+            say(f"Creating the bucket {bucket}, as there is no output_path.")
+            where = {"CreateBucketConfiguration": {"LocationConstraint": self.region}}
+            self.call("s3", "create_bucket", Bucket=bucket, **({} if self.region == "us-east-1" else where))
+        return f"s3://{bucket}"
+
+    def holds_objects(self, folder: str) -> bool:
+        bucket, key = split_s3(folder)
+        with _explained(f"Listing {folder}"):
+            return bool(self.client("s3").list_objects_v2(Bucket=bucket, Prefix=f"{key}/", MaxKeys=1).get("Contents"))
+
+    def store(self, path: str) -> S3Store:
+        return S3Store(*split_s3(path), session=self._session)
+
+    def upload(self, files: Mapping[str, Path], kms_key: str | None) -> None:
+        """`files` has the local file for each s3:// path."""
+        client = self.client("s3")
+        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else None
+
+        def upload(path: str) -> None:
+            with _explained(f"Uploading {path}"), files[path].open("rb") as file:
+                client.upload_fileobj(file, *split_s3(path), ExtraArgs=encryption)
+
+        pool = ThreadPoolExecutor(8)
+        try:
+            list(pool.map(upload, files))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        said = error.response.get("Error", {})
+        code, retried = said.get("Code", ""), bool(error.response.get("ResponseMetadata", {}).get("RetryAttempts"))
+        message = f"{what} failed with {code}: {said.get('Message', '').rstrip('.')}. {_ADVICE.get(code, '')}"
+        raise AwsError(message.strip(), code, retried) from None
+    except NoCredentialsError:
+        raise ConfigError(
+            "A job on SageMaker needs AWS credentials, and there are none. Set them up as for the AWS CLI, or use "
+            'instance_type="local" or "process".'
+        ) from None
+    except (BotoCoreError, Boto3Error) as error:
+        raise AwsError(f"{what} failed: {error}. Check the network and the AWS settings.") from None
