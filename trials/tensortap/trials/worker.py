@@ -15,6 +15,8 @@ from tensortap.core.stores import Store
 from tensortap.trials.cache import CachedReads, in_parallel
 from tensortap.trials.records import Stored
 
+_COLUMNS_KEPT = 8
+
 
 class Worker:
     """A snapshot: refreshing a trial makes new workers, which take over the headers that were already read."""
@@ -23,6 +25,7 @@ class Worker:
         self, name: str, listing: StreamListing, store: Store, reads: CachedReads, earlier: Worker | None
     ) -> None:
         self.name, self.listing, self._store, self._reads = name, listing, store, reads
+        self._recent: dict[Column, Stored] = {}
         known = earlier._headers if earlier else {}
         self._headers: dict[SegmentKey, Segment | FormatError] = {k: known[k] for k in listing.segments if k in known}
 
@@ -68,9 +71,13 @@ class Worker:
 
     def records(self, name: str, wanted: Callable[[Column], bool]) -> list[Stored]:
         """One ranged read for each segment that has a wanted column of this tensor."""
-        found = []
-        for column, segments in self.columns.get(name, {}).items():
-            if wanted(column):
-                tables = in_parallel(lambda s, c=column: read_column(self._reads, s, c), segments, self._store)  # type: ignore[misc]
-                found.append(Stored.of(self.listing.stream, column, np.concatenate(tables)))
+        return [self._records(column) for column in self.columns.get(name, {}) if wanted(column)]
+
+    def _records(self, column: Column) -> Stored:
+        """The last few are kept, or a loop over a tensor's steps would sort all of them at each."""
+        if (found := self._recent.get(column)) is None:
+            segments = self.columns[column.name][column]
+            tables = in_parallel(lambda segment: read_column(self._reads, segment, column), segments, self._store)
+            found = Stored.of(self.listing.stream, column, np.concatenate(tables))
+            self._recent = {**dict(list(self._recent.items())[1 - _COLUMNS_KEPT :]), column: found}
         return found
