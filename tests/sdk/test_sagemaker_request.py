@@ -15,7 +15,16 @@ from botocore.config import Config
 
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.stores import open_store
-from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, JobFailed, PyTorch, Rule, rule_configs
+from tensortap.sdk import (
+    CollectionConfig,
+    DebuggerHookConfig,
+    Estimator,
+    JobFailed,
+    PyTorch,
+    Rule,
+    TensorBoardOutputConfig,
+    rule_configs,
+)
 from tests.support.cli import write_script
 from tests.support.jobs import TORCHRUN, archive, leftovers
 from tests.support.platform import ACCOUNT, REGISTRY, ROLE
@@ -229,9 +238,12 @@ def test_an_attached_job_can_be_read_stopped_and_run_again(make, platform, s3_bu
         distribution=TORCHRUN,
         debugger_hook_config=DebuggerHookConfig(f"{s3_bucket}/runs", None, {"save_interval": 5}),
         rules=[Rule.sagemaker(rule_configs.dead_relu())],
+        tensorboard_output_config=TensorBoardOutputConfig(f"{s3_bucket}/boards", "/board"),
     )
     job, theirs = started(first, platform, f"{s3_bucket}/data")
+    assert theirs.request["TensorBoardOutputConfig"] == {"S3OutputPath": f"{s3_bucket}/boards", "LocalPath": "/board"}
     attached = PyTorch.attach(job.name)
+    assert attached.latest_job_tensorboard_artifacts_path() == f"{s3_bucket}/boards/{job.name}/tensorboard-output"
     assert (attached.model_data, attached.hyperparameters()) == (first.model_data, {"id": "007"})
     assert attached.latest_job_debugger_artifacts_path() == f"{s3_bucket}/runs/{job.name}/debug-output"
     attached.latest_training_job.stop()

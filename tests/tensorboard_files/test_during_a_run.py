@@ -79,6 +79,27 @@ def test_a_place_that_cannot_be_written_costs_one_warning(workspace, capfd, plac
     assert place in warning
 
 
+def test_a_hook_of_the_scripts_own(workspace):
+    script = """
+        import torch, smdebug.pytorch as smd
+        hook = smd.Hook("trial", export_tensorboard=True, include_collections=["weights", "biases"])
+        hook.get_collection("biases").save_histogram = False
+        model, loss = torch.nn.Linear(1, 2), torch.nn.L1Loss()
+        model.load_state_dict({"weight": torch.tensor([[1.0], [3.0]]), "bias": torch.zeros(2)})
+        hook.register_module(model)
+        hook.register_loss(loss)
+        loss(model(torch.ones(1)), torch.zeros(2))
+        hook.save_scalar("accuracy", 0.5)
+        print(hook.tensorboard_dir)
+    """
+    assert (
+        tensortap(write_script("train.py", script), program=sys.executable).stdout == f"{workspace}/trial/tensorboard\n"
+    )
+    shown = {tag: rows[0][1] for tag, rows in read_back(workspace / "trial")["tensorboard"]["GLOBAL"].items()}
+    assert_histogram(shown.pop("weights/Linear_weight"), [1, 3])
+    assert shown == {"L1Loss_output_0": 2, "scalar/accuracy": 0.5}
+
+
 def test_an_unedited_script_with_neither_protobuf_nor_tensorboard(workspace, s3_bucket):
     script = write_script("train.py", SCRIPT)
     write_script("near.json", json.dumps({"LocalPath": "trial", "HookParameters": {"tensorboard_dir": "boards/near"}}))

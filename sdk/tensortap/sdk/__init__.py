@@ -2,7 +2,7 @@
 
 from tensortap.core.shadow import warn_if_shadowed as _warn_if_shadowed
 from tensortap.sdk import rule_configs
-from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig
+from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig, TensorBoardOutputConfig
 from tensortap.sdk.estimator import Estimator
 from tensortap.sdk.frameworks import MXNet, PyTorch, TensorFlow
 from tensortap.sdk.job import JobFailed, TrainingJob
@@ -17,6 +17,7 @@ __all__ = [
     "ProfilerRule",
     "PyTorch",
     "Rule",
+    "TensorBoardOutputConfig",
     "TensorFlow",
     "TrainingJob",
     "rule_configs",

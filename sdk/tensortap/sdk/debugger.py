@@ -33,6 +33,17 @@ class DebuggerHookConfig:
     collection_configs: Sequence[CollectionConfig] | None = None
 
 
+@dataclass
+class TensorBoardOutputConfig:
+    """Attributes:
+    s3_output_path: An s3:// path or a folder. The event files are at PATH/JOB/tensorboard-output.
+    container_local_output_path: Where they are written inside a container, by the script too.
+    """
+
+    s3_output_path: str | os.PathLike[str]
+    container_local_output_path: str | None = None
+
+
 def debug_document(config: DebuggerHookConfig, rules: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
     """The checked debughookconfig.json, less its paths."""
     document = {

@@ -12,10 +12,11 @@ from tensortap.containers import hyperparameters as names
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.sdk import backends
 from tensortap.sdk.cloud import CloudSettings, check_on_s3, is_on_sagemaker
-from tensortap.sdk.debugger import DebuggerHookConfig, debug_document
+from tensortap.sdk.debugger import DebuggerHookConfig, TensorBoardOutputConfig, debug_document
 from tensortap.sdk.distribution import check_count, distribution_hyperparameters
 from tensortap.sdk.job import TrainingJob
 from tensortap.sdk.plan import (
+    TENSORBOARD_IN_CONTAINER,
     JobPlan,
     Location,
     check_job_name,
@@ -32,7 +33,6 @@ from tensortap.sdk.rules import Rule, rule_entries
 #: SageMaker's arguments that we lack, each with the value, besides None or an empty one, that asks for nothing.
 _HARMLESS: Mapping[str, object] = {
     **dict.fromkeys(("enable_network_isolation", "experiment_config", "profiler_config")),
-    "tensorboard_output_config": None,
     "disable_profiler": True,
 }
 
@@ -60,6 +60,7 @@ class Estimator:
         max_run: float = 24 * 60 * 60,
         debugger_hook_config: DebuggerHookConfig | bool | None = None,
         rules: Sequence[Rule] | None = None,
+        tensorboard_output_config: TensorBoardOutputConfig | None = None,
         distribution: Mapping[str, Mapping[str, Any]] | None = None,
         checkpoint_s3_uri: Location | None = None,
         checkpoint_local_path: str | None = None,
@@ -94,7 +95,7 @@ class Estimator:
         self._hyperparameters, self.arguments = dict(hyperparameters or {}), list(arguments or ())
         self.environment, self.output_path = dict(environment or {}), output_path
         self.base_job_name, self.max_run, self.debugger_hook_config = base_job_name, max_run, debugger_hook_config
-        self.rules = [] if rules is None else rules
+        self.rules, self.tensorboard_output_config = [] if rules is None else rules, tensorboard_output_config
         self.distribution, self.gpus, self.shm_size = distribution, gpus, shm_size
         self.checkpoint_s3_uri, self.checkpoint_local_path = checkpoint_s3_uri, checkpoint_local_path
         self.sagemaker_session, self.tags, self.code_location = sagemaker_session, tags, code_location
@@ -169,6 +170,19 @@ class Estimator:
             raise ConfigError("There is no trial yet. Call fit() first.")
         return self._latest_plan.trial
 
+    def latest_job_tensorboard_artifacts_path(self) -> str | None:
+        """The latest job's event files, for `tensorboard --logdir`. None without a `tensorboard_output_config`."""
+        if self._latest_plan is None:
+            raise ConfigError("There are no event files yet. Call fit() first.")
+        return self._latest_plan.tensorboard
+
+    def _board(self) -> TensorBoardOutputConfig | None:
+        if not isinstance(board := self.tensorboard_output_config, TensorBoardOutputConfig | None):
+            raise ConfigError(
+                f"tensorboard_output_config is a {type(board).__name__}. Give a tensortap.sdk.TensorBoardOutputConfig."
+            )
+        return board
+
     def _hook(self) -> DebuggerHookConfig | None:
         hook = self.debugger_hook_config
         if not isinstance(hook, DebuggerHookConfig | bool | None):
@@ -202,6 +216,9 @@ class Estimator:
         elif self.rules:
             raise ConfigError("Rules need a trial, but debugger_hook_config is False. Remove one or the other.")
         inside = {"checkpoint_local_path": self.checkpoint_local_path}
+        if board := self._board():
+            locate(board.s3_output_path)
+            inside["TensorBoard's container_local_output_path"] = board.container_local_output_path
         for name, path in (inside | {"container_local_output_path": hook and hook.container_local_output_path}).items():
             if path and in_container and not os.path.isabs(path):
                 raise ConfigError(f"{name} is {path!r}. Give an absolute path.")
@@ -212,6 +229,7 @@ class Estimator:
             check_on_s3(self.output_path, "output_path")
             check_on_s3(self.checkpoint_s3_uri, "checkpoint_s3_uri")
             check_on_s3(hook and hook.s3_output_path, "s3_output_path")
+            check_on_s3(board and board.s3_output_path, "TensorBoard's s3_output_path")
 
     def _hosts(self) -> int:
         return 1 if self.instance_count is None else check_count(self.instance_count, "instance_count")
@@ -221,7 +239,7 @@ class Estimator:
         source, program = plan_source(self.entry_point, self.source_dir)
         base = self.base_job_name or os.path.splitext(os.path.basename(program or "job"))[0]
         name = new_job_name(base) if job_name is None else check_job_name(job_name)
-        channels, hook = plan_channels(inputs), self._hook()
+        channels, hook, board = plan_channels(inputs), self._hook(), self._board()
         output = locate(self.output_path or backends.default_output(self.instance_type, self.sagemaker_session))
         ours: dict[str, Any] = {names.JOB_NAME: name, names.MAX_RUN: self.max_run}
         if program:
@@ -245,6 +263,8 @@ class Estimator:
             trial=f"{locate(hook.s3_output_path or output)}/{name}/debug-output" if hook else None,
             debug=debug_document(hook, rule_entries(self.rules)) if hook else None,
             container_trial=hook.container_local_output_path if hook else None,
+            tensorboard=f"{locate(board.s3_output_path)}/{name}/tensorboard-output" if board else None,
+            container_tensorboard=(board and board.container_local_output_path) or TENSORBOARD_IN_CONTAINER,
             hosts=self._hosts(),
             checkpoints=locate(self.checkpoint_s3_uri) if self.checkpoint_s3_uri else None,
             container_checkpoints=self.checkpoint_local_path,

@@ -17,6 +17,7 @@ from tensortap.core.stores import is_s3, open_store, split_s3
 
 Location = str | os.PathLike[str]
 DEFAULT_OUTPUT = "trials-out"
+TENSORBOARD_IN_CONTAINER = "/opt/ml/output/tensorboard"
 _NAME_LENGTH = 63
 
 
@@ -32,6 +33,7 @@ class JobPlan:
         debug: debughookconfig.json less its paths. Like `trial`, it is None when nothing is recorded.
         container_trial: Where the script writes the trial inside a container, if not in the usual place.
         checkpoints: A folder whose files the job starts with, in `container_checkpoints`, and adds to.
+        tensorboard: Where the event files that are written to `container_tensorboard` go.
         cloud: The members of `CloudSettings`, for a job on SageMaker.
     """
 
@@ -51,6 +53,8 @@ class JobPlan:
     hosts: int = 1
     checkpoints: str | None = None
     container_checkpoints: str | None = None
+    tensorboard: str | None = None
+    container_tensorboard: str = TENSORBOARD_IN_CONTAINER
     gpus: str | int | None = None
     shm_size: str | int | None = None
     cloud: dict[str, Any] = field(default_factory=dict)

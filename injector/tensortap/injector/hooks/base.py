@@ -74,7 +74,7 @@ class BaseHook(Settings[C]):
         )
         self._session = Session(Config(), Destination(None, new_token())) if dry_run else _session_at(out_dir)
         self.out_dir = self._session.destination.folder or self._session.destination.remote or out_dir
-        self.tensorboard_dir, self.dry_run = self._given.options.tensorboard_dir, dry_run
+        self.dry_run = dry_run
         self._mode, self._config_file = ModeKeys.GLOBAL, ""
         self._entries = Entries(self._make_ops(), self._note_saved)
         self._journal = Journal(self._session, self._for_own_steps, self._entries)
@@ -112,8 +112,13 @@ class BaseHook(Settings[C]):
                 destination.folder, hook._session.destination.token, destination.remote
             )
         hook._adopt(config)
-        hook._config_file, hook.tensorboard_dir = origin.config_file, config.options.tensorboard_dir
+        hook._config_file = origin.config_file
         return hook
+
+    @property
+    def tensorboard_dir(self) -> str | None:
+        options = self._given.options
+        return options.tensorboard_dir or (f"{self.out_dir}/tensorboard" if options.export_tensorboard else None)
 
     @classmethod
     def _get(cls: type[H], json_config_path: Path | None, create: bool) -> H | None:

@@ -183,6 +183,7 @@ class Settings(Watched, Generic[C]):
             patterns=tuple(map(re.compile, dict.fromkeys([*own.include_regex, *self._patterns_of(own)]))),
             names=frozenset(member for member in own.tensor_names if (name, member) not in self._saved_names),
             statistics=statistics,
+            drawn=base.drawn and own.save_histogram,
             full=name in NUMBERS or reductions.save_raw_tensor or not (statistics or reductions.save_shape),
         )
 

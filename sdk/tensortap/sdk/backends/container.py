@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
+from pathlib import Path
 
 from tensortap.containers.build import build_image
 from tensortap.containers.engine import connect, has_image, pull_if_missing
@@ -15,7 +16,7 @@ from tensortap.containers.messages import say
 from tensortap.containers.signals import Signals
 from tensortap.core.stores import is_s3
 from tensortap.sdk.any_image import with_tensortap
-from tensortap.sdk.backends import local, runner, staging
+from tensortap.sdk.backends import local, runner, staging, tensorboard
 from tensortap.sdk.backends.gathering import gather
 from tensortap.sdk.docker_run import ContainerSpec, run_containers
 from tensortap.sdk.job import TrainingJob
@@ -40,6 +41,11 @@ def _ready_image(plan: JobPlan) -> str:
 
 
 def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
+    with tensorboard.delivered(plan) as board:
+        return _run(plan, layout, signals, board)
+
+
+def _run(plan: JobPlan, layout: Layout, signals: Signals, board: str | None) -> int:
     names, folder = tuple(host_names(plan.hosts)), layout.root.parent
     layouts = {name: Layout(folder / name) for name in names} | {names[0]: layout}
     common = ContainerSpec(
@@ -57,6 +63,12 @@ def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
     specs = []
     for name, own in layouts.items():
         mounts = _lay_out(plan, own, layout, Hosts(names, name, "eth0" if plan.hosts > 1 else "lo"))
+        if board:
+            mounts[plan.container_tensorboard] = board
+            told = tensorboard.announce(plan, own, plan.container_tensorboard, Layout())
+            common = dataclasses.replace(common, variables={**common.variables, **told})
+            if (point := Path(plan.container_tensorboard)).is_relative_to(Layout().output):
+                (own.output / point.relative_to(Layout().output)).mkdir(parents=True)  # or the engine would, as root
         specs.append(dataclasses.replace(common, host=name, mounts={**common.mounts, **mounts}))
     return gather(layouts, run_containers(specs, signals))
 

@@ -37,13 +37,13 @@ _POLL_SECONDS = 0.1
 
 def start(plan: JobPlan, runner_module: str) -> TrainingJob:
     grace_seconds()
-    for place in filter(None, (plan.output, plan.trial)):
+    for place in filter(None, (plan.output, plan.trial, plan.tensorboard)):
         if open_store(place).list(""):
             raise ConfigError(f"{place} already holds the results of a job. Choose another job_name.")
     folder = Path(tempfile.mkdtemp(prefix="tensortap-job-")).resolve()
     try:
         stage(plan, layout_of(folder))
-        for place in filter(None, (plan.output, plan.trial)):
+        for place in filter(None, (plan.output, plan.trial, plan.tensorboard)):
             _check_writable(place)
         job = _LocalJob(plan, runner_module, folder)
     except BaseException:

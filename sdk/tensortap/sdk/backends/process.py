@@ -9,7 +9,7 @@ from tensortap.containers.hosts import Hosts
 from tensortap.containers.layout import Layout
 from tensortap.containers.signals import Signals
 from tensortap.containers.train import train
-from tensortap.sdk.backends import local, runner, staging
+from tensortap.sdk.backends import local, runner, staging, tensorboard
 from tensortap.sdk.job import TrainingJob
 from tensortap.sdk.plan import JobPlan
 
@@ -25,7 +25,9 @@ def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:
         if Path(outside).is_dir():
             shutil.rmtree(inside)
         inside.symlink_to(outside)
-    return train(layout, signals, staging.variables(plan))
+    with tensorboard.delivered(plan) as board:
+        told = tensorboard.announce(plan, layout, board, layout) if board else {}
+        return train(layout, signals, {**staging.variables(plan), **told})
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def copy_code(plan: JobPlan, folder: Path) -> None:
 
 def _copy(source: str, target: Path, plan: JobPlan) -> None:
     # Earlier jobs' results are not code, and the job's own folder must not be copied into itself.
-    results = {str(Path(path).parents[1]) for path in (plan.output, plan.trial) if path}
+    results = {str(Path(path).parents[1]) for path in (plan.output, plan.trial, plan.tensorboard) if path}
     results.update(map(str, target.parents))
 
     def left_out(folder: str, members: list[str]) -> list[str]:

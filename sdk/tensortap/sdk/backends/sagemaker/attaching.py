@@ -14,8 +14,8 @@ from tensortap.core.errors import ConfigError
 from tensortap.sdk.backends.sagemaker.aws import Aws
 from tensortap.sdk.backends.sagemaker.job import SageMakerJob
 from tensortap.sdk.cloud import CloudSettings
-from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig
-from tensortap.sdk.plan import JobPlan, locate
+from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig, TensorBoardOutputConfig
+from tensortap.sdk.plan import TENSORBOARD_IN_CONTAINER, JobPlan, locate
 from tensortap.sdk.rules import Rule
 
 
@@ -30,6 +30,7 @@ def attach(job_name: str, session: object) -> tuple[JobPlan, SageMakerJob]:
     debug, trial = _recording(aws, job, channels.pop(CARRIED, None))
     given = job.get("HyperParameters", {})
     max_run = job["StoppingCondition"]["MaxRuntimeInSeconds"]
+    board = job.get("TensorBoardOutputConfig", {})
     plan = JobPlan(
         name=job_name,
         instance_type=job["ResourceConfig"].get("InstanceType", "ml.unknown"),
@@ -47,6 +48,8 @@ def attach(job_name: str, session: object) -> tuple[JobPlan, SageMakerJob]:
         container_trial=debug and debug.get("LocalPath"),
         checkpoints=job.get("CheckpointConfig", {}).get("S3Uri"),
         container_checkpoints=job.get("CheckpointConfig", {}).get("LocalPath"),
+        tensorboard=f"{locate(board['S3OutputPath'])}/{job_name}/tensorboard-output" if board else None,
+        container_tensorboard=board.get("LocalPath", TENSORBOARD_IN_CONTAINER),
         cloud=asdict(_settings(job)),
     )
     return plan, SageMakerJob(plan, aws)
@@ -61,6 +64,7 @@ def estimator_attributes(plan: JobPlan) -> dict[str, Any]:
     ]
     runs = str(plan.trial).removesuffix(f"/{plan.name}/debug-output")
     hook = DebuggerHookConfig(runs, plan.container_trial, debug.get("HookParameters"), collections)
+    boards = str(plan.tensorboard).removesuffix(f"/{plan.name}/tensorboard-output")
     torchrun = {"enabled": True, "processes_per_host": given.all.get(names.PROCESSES)}
     return {
         **plan.cloud,
@@ -74,6 +78,7 @@ def estimator_attributes(plan: JobPlan) -> dict[str, Any]:
         "output_path": plan.output.removesuffix(f"/{plan.name}/output"),
         "max_run": plan.max_run,
         "debugger_hook_config": hook if plan.trial else False,
+        "tensorboard_output_config": plan.tensorboard and TensorBoardOutputConfig(boards, plan.container_tensorboard),
         "rules": [Rule(spec) for spec in plan.rules],
         "distribution": {"torch_distributed": torchrun} if is_asked_for(given) else None,
         "checkpoint_s3_uri": plan.checkpoints,

@@ -58,6 +58,7 @@ def create_request(plan: JobPlan, places: Places, region: str) -> dict[str, Any]
     tags = [{"Key": k, "Value": v} for k, v in cloud.tags.items()] if isinstance(cloud.tags, Mapping) else cloud.tags
     vpc = {"Subnets": cloud.subnets, "SecurityGroupIds": cloud.security_group_ids}
     checkpoints = {"S3Uri": plan.checkpoints, "LocalPath": plan.container_checkpoints}
+    board = str(plan.tensorboard).removesuffix(f"/{plan.name}/tensorboard-output")
     return _given(
         TrainingJobName=plan.name,
         RoleArn=cloud.role,
@@ -85,6 +86,7 @@ def create_request(plan: JobPlan, places: Places, region: str) -> dict[str, Any]
         VpcConfig=vpc if cloud.subnets else None,
         EnableInterContainerTrafficEncryption=cloud.encrypt_inter_container_traffic or None,
         EnableManagedSpotTraining=cloud.use_spot_instances or None,
+        TensorBoardOutputConfig=plan.tensorboard and {"S3OutputPath": board, "LocalPath": plan.container_tensorboard},
         CheckpointConfig=_given(**checkpoints) if plan.checkpoints else None,
     )
 
