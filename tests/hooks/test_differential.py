@@ -28,6 +28,7 @@ PROGRAMS = {
         "own_values",
         "changed_on_the_way",
         "two_models",
+        "subclass",
     ],
     "mxnet": ["everything", "one_block", "hybridized"],
 }

@@ -284,6 +284,54 @@ def test_ranks_save_gradients_from_after_the_all_reduce(forked, include, workers
     )
 
 
+def test_sharded_tensors_are_read_whole(forked):
+    check(
+        forked,
+        """
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        def rank(number):
+            torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=number, world_size=2)
+            fully_shard(model := Net(), mesh=init_device_mesh("cpu", (2,)))
+            every_step().register_module(model)
+            train(model, 2)
+            np.save(f"gradient{number}", model.conv1.weight.grad.full_tensor())
+
+        torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+        same(create_trial("own").tensor("gradient/Net_conv1.weight").value(1), np.load("gradient0.npy"))
+        """,
+    )
+
+
+def test_tensorboard_gets_scalars_and_the_histograms_that_are_wanted(forked):
+    run = check(
+        forked,
+        """
+        hook = every_step(tensorboard_dir="board", save_all=False, include_collections=["weights", "biases"])
+        hook.get_collection("biases").save_histogram = False
+        hook.register_module(model := Net())
+        os.chdir("..")
+        train(model, 2, hook, after=lambda step: hook.save_scalar("step", step))
+        """,
+    )
+    (events,) = (path.read_bytes() for path in (run.folder / "board").rglob("events.*"))
+    tags = (b"scalar/step", b"cross_entropy_loss_output_0", b"Net_conv1.weight", b"Net_conv1.bias")
+    assert [tag in events for tag in tags] == [True, True, True, False]
+
+
+def test_a_recorded_value_that_no_collection_holds_is_a_gap(forked):
+    run = check(
+        forked,
+        """
+        hook = smd.Hook("trial")
+        hook.register_module(model := Net())
+        train(model, 2, hook, after=lambda step: hook.record_tensor_value("accuracy", torch.ones(())))
+        """,
+    )
+    assert [gap.what for gap in run.trial.gaps] == ["accuracy_output_0"]
+
+
 def test_diagnose_finds_a_nan_in_a_hooks_trial(forked):
     run = check(
         forked,

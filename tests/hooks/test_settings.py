@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 
 import smdebug
 from smdebug import ReductionConfig, SaveConfig, SaveConfigMode, modes
+from smdebug.core.access_layer import has_training_ended
 from smdebug.core.collection import Collection
 from smdebug.core.reduction_config import ALLOWED_NORMS, ALLOWED_REDUCTIONS
 from smdebug.exceptions import SMDebugError
+from smdebug.profiler.utils import str2bool
 from tensortap.core.config import parse_config
 from tensortap.core.errors import ConfigError
+from tests.support.recording import record_sample
 
 STEPS = st.integers(0, 30)
 SCHEDULES = st.builds(SaveConfigMode, st.integers(1, 9), STEPS, st.none() | STEPS, st.lists(STEPS, max_size=4))
@@ -63,6 +66,15 @@ def test_a_launcher_takes_a_collection_that_selects_nothing_only_if_that_is_mean
         parse_config({"CollectionConfigurations": [{"CollectionName": "mine"}]})
     entry = {"CollectionName": "mine", "CollectionParameters": {"include_regex": ""}}
     assert parse_config({"CollectionConfigurations": [entry]}).requested == ("mine",)
+
+
+def test_helpers_that_scripts_import(tmp_path):
+    assert [str2bool(word) for word in ("Yes", "true", "1", True, "off", "False", False)] == [True] * 4 + [False] * 3
+    with pytest.raises(ValueError, match="not a boolean"):
+        str2bool("perhaps")
+    assert not has_training_ended(tmp_path)
+    record_sample(tmp_path)
+    assert has_training_ended(tmp_path)
 
 
 def test_smdebug_defines_nothing_of_its_own():

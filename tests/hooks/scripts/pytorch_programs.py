@@ -216,6 +216,22 @@ def two_models(out_dir):
     return hook
 
 
+class SaliencyHook(smd.Hook):
+    def forward_hook(self, module, inputs, outputs):
+        if isinstance(module, nn.BatchNorm1d):
+            outputs.register_hook(self.backward_hook(f"{module._module_name}_output"))
+            self._write_outputs(f"{module._module_name}.running_mean", module.running_mean)
+        elif not isinstance(module, nn.Linear):
+            super().forward_hook(module, inputs, outputs)
+        self.last_saved_step = self.step
+
+
+@program
+def subclass(out_dir):
+    model, criterion = registered(hook := SaliencyHook(out_dir, save_all=True))
+    return train(hook, model, 2, criterion)
+
+
 @program
 def unbiased_variance(out_dir):
     hook = Hook(out_dir, include_collections=["weights"], reduction_config=ReductionConfig(["variance"]))

@@ -8,6 +8,8 @@ from typing import Any
 from tensortap.core.config.parameters import BOOLEAN
 from tensortap.core.errors import ConfigError
 
+_YES, _NO = ("y", "yes", "t", "on"), ("n", "no", "f", "off")
+
 
 def by_numbers(name: str) -> list[str]:
     """A sort key that puts `worker_2` before `worker_10`."""
@@ -24,3 +26,9 @@ def parse_bool(arg: str | bool | None, default: bool) -> bool:
         return default if arg is None else bool(arg if arg in (0, 1) else BOOLEAN.parse(arg))
     except ValueError:
         raise ConfigError(f"{arg!r} is not a boolean. Use true or false.") from None
+
+
+def str2bool(v: str | bool) -> bool:
+    """For a script's own flags, so it takes more words than a config does."""
+    word = str(v).lower()
+    return word in _YES or (word not in _NO and parse_bool(v, False))

@@ -19,6 +19,7 @@ from tensortap.core.errors import (
     SMDebugNotImplementedError,
     StepNotYetAvailable,
     TensorUnavailable,
+    TrialNotFound,
     did_you_mean,
 )
 from tensortap.core.kinds import Kind
@@ -69,6 +70,14 @@ def create_trial(
     if is_s3(text):
         return S3Trial(name, *split_s3(text), range_steps, attempt=attempt)
     return LocalTrial(name, text, range_steps, attempt=attempt)
+
+
+def has_training_ended(trial_prefix: str | os.PathLike[str]) -> bool:
+    """False also while there is no trial yet."""
+    try:
+        return create_trial(trial_prefix).loaded_all_steps
+    except TrialNotFound:
+        return False
 
 
 class Trial:

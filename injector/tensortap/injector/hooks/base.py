@@ -104,6 +104,8 @@ class BaseHook(Settings[C]):
             )
         else:
             config = load_config(origin.config_file, script_fills_collections=True)
+            if board := config.options.tensorboard_dir:
+                config = config.with_tensorboard_dir(absolute(board))
             has_path = config.local_path or config.s3_path
             destination = running.destination if running and not has_path else sessions.destination_of(config, origin)
         hook = cls(out_dir=destination.folder or destination.remote)

@@ -111,6 +111,7 @@ class Settings(Watched, Generic[C]):
         for given in config.collections[: len(config.requested)]:
             collection = self.get_collection(given.name)
             collection.include([pattern.pattern for pattern in given.patterns])
+            collection.save_histogram = given.drawn
             if config.defaults is None or given.schedules != config.defaults.schedules:
                 collection.save_config = save_config_of(given.schedules)
             if (reductions := _reduction_config_of(given)) != self.reduction_config:
@@ -183,7 +184,7 @@ class Settings(Watched, Generic[C]):
             patterns=tuple(map(re.compile, dict.fromkeys([*own.include_regex, *self._patterns_of(own)]))),
             names=frozenset(member for member in own.tensor_names if (name, member) not in self._saved_names),
             statistics=statistics,
-            drawn=base.drawn and own.save_histogram,
+            drawn=own.save_histogram,
             full=name in NUMBERS or reductions.save_raw_tensor or not (statistics or reductions.save_shape),
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +15,12 @@ from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.injector.hooks import collection
 from tensortap.injector.hooks.base import BaseHook, Path
 from tensortap.injector.hooks.entries import Entry
-from tensortap.injector.hooks.layers import LAST, is_named_as_loss
+from tensortap.injector.hooks.layers import CROSSING, LAST, Layer, cross, is_named_as_loss
+from tensortap.injector.hooks.pytorch import patches
 from tensortap.injector.hooks.pytorch.models import Models, stem_of
 from tensortap.injector.hooks.pytorch.ops import Ops
 from tensortap.injector.torch import context
+from tensortap.injector.torch.trees import tensors_in
 
 
 class Collection(collection.Collection):
@@ -64,16 +66,42 @@ class Hook(BaseHook[Collection]):
             self._add(Entry(info, self._entries.ops.snapshot(tensor_value)))
         elif self._journal.step is not None:
             counts[key] += 1
+            if counts[key] == 1 and not self._journal.is_held(info):
+                self._session.gap(name, "No collection holds it. Add it to one, or use save_scalar.")
             self._add(Entry(info, tensor_value))
 
     def backward_hook(self, tname: str) -> Callable[[torch.Tensor], None]:
         """For `tensor.register_hook`, to save the gradient of a tensor that is no parameter as `gradient/TNAME`."""
         info = TensorInfo(f"gradient/{tname}", Kind.GRADIENT, parameter=tname)
-        return lambda gradient: self._add(Entry(info, self._entries.ops.snapshot(gradient)))
+        return lambda gradient: self._add(Entry(info, gradient.clone() if self._annex else gradient))
+
+    def forward_hook(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        """A subclass may override this, to choose what `_write_inputs` and `_write_outputs` save of each layer."""
+        if (found := patches.watched.get(module)) is not None:
+            for is_output, value in enumerate((inputs, outputs)):
+                self._write(found[1], bool(is_output), value)
+
+    @property
+    def module_maps(self) -> Mapping[nn.Module, str]:
+        """For `forward_hook`: each module's name, which it also has as `_module_name`."""
+        return self._models.names
+
+    def _write_inputs(self, name: str, inputs: Any) -> None:
+        self._write(Layer(name, "", name, "", 0), False, inputs)
+
+    def _write_outputs(self, name: str, outputs: Any) -> None:
+        self._write(Layer(name, "", name, "", 0), True, outputs)
+
+    def _write(self, layer: Layer, is_output: bool, value: Any) -> None:
+        if self._journal.wants(CROSSING):
+            cross(self._journal, layer, is_output, tensors_in(value))
 
     @cached_property
     def _models(self) -> Models:
-        return Models(self._journal, lambda: self._mode, self._session.gap)
+        models = Models(self._journal, lambda: self._mode, self._session.gap)
+        if type(self).forward_hook is not Hook.forward_hook:
+            models.forward_hook = self.forward_hook
+        return models
 
     def _make_ops(self) -> Ops:
         return Ops()

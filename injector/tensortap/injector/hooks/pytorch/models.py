@@ -43,8 +43,15 @@ class _Model:
 
 
 class Models:
+    """Attributes:
+    forward_hook: A script's own way to save a layer's inputs and outputs. It is called after each layer.
+    names: For that, the stem of each module's names.
+    """
+
     def __init__(self, journal: Journal, mode: Callable[[], ModeKeys], gap: Callable[[str, str], object]) -> None:
         self._journal, self._mode, self._gap = journal, mode, gap
+        self.forward_hook: Callable[[nn.Module, Any, Any], object] | None = None
+        self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._models: dict[str, _Model] = {}
         self._calls = 0
 
@@ -59,7 +66,12 @@ class Models:
 
     def add_loss(self, loss: nn.Module) -> None:
         name = discovery.class_name(loss)
-        patches.watched.put(loss, (self, Layer(name, "", "", name, LAST, is_loss=True)))
+        self._put(loss, Layer(name, "", "", name, LAST, is_loss=True))
+
+    def _put(self, module: nn.Module, layer: Layer) -> None:
+        patches.watched.put(module, (self, layer))
+        if self.forward_hook is not None:
+            self.names[module] = vars(module)["_module_name"] = layer.stem
 
     def _watch(self, model: _Model, top: nn.Module, take: bool) -> None:
         """Also takes in the layers that were added since. A registered loss or model within it stays what it is."""
@@ -70,19 +82,19 @@ class Models:
             )
             known = patches.watched.get(module)
             if known is None or (take and (known[0] is not self or not path)):
-                patches.watched.put(module, (self, layer))
+                self._put(module, layer)
 
     def call(self, layer: Layer, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
         self._calls += 1
         model = None if layer.path else self._models.get(layer.model)
         if model is None:
-            return self._run(layer, run, inputs)
+            return self._run(layer, module, run, inputs)
         if model.is_running:  # a wrapper has called it, or it calls itself
             return run()
         context.run_unobserved(self._begin, model, module)
         model.is_running, calls = True, self._calls
         try:
-            output = self._run(layer, run, inputs)
+            output = self._run(layer, module, run, inputs)
         finally:
             model.is_running = False
         if calls == self._calls and len(model.layers) > 1 and self._journal.wants(ACTIVATIONS):
@@ -97,10 +109,12 @@ class Models:
         if journal.wants(PARAMETERS):
             journal.add_all(Entry(layer.weight(name), tensor) for name, layer, tensor in model.parameters())
 
-    def _run(self, layer: Layer, run: Callable[[], Any], inputs: Any) -> Any:
+    def _run(self, layer: Layer, module: nn.Module, run: Callable[[], Any], inputs: Any) -> Any:
         """Inputs are read before the call, since a layer may overwrite them."""
         journal = self._journal
-        if not journal.wants(CROSSING if layer.may_be_loss else ACTIVATIONS):
+        if self.forward_hook is not None:
+            self.forward_hook(module, inputs[0], output := run())
+        elif not journal.wants(CROSSING if layer.may_be_loss else ACTIVATIONS):
             output = run()
         else:
             context.run_unobserved(cross, journal, layer, False, tensors_in(inputs))

@@ -1,0 +1,3 @@
+from tensortap.trials.trial import has_training_ended
+
+__all__ = ["has_training_ended"]

@@ -1,0 +1,1 @@
+"""There is no profiler. Many training scripts import a helper from here."""
