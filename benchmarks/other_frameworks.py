@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from overhead import RECORDS
+from overhead import RECORDS, STEADY_MALLOC
 from turns import Command, compare
 
 #: The records of each workload, with their targets. TensorBoard's histograms are there to compare with.
@@ -21,7 +21,7 @@ TARGETS = {
 
 
 def command(workload: str, record: str, steps: int, folder: Path) -> Command:
-    variables = {}
+    variables = dict(STEADY_MALLOC)
     if record == "tensorboard":
         workload += "-tensorboard"
     elif record in RECORDS:
@@ -36,10 +36,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=TARGETS)
     parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--records", nargs="+", choices=TARGETS["keras"], default=list(TARGETS["keras"]))
     options = parser.parse_args()
     print(f"{'workload':18}{'record':13}{'ratio':>6}{'target':>8}{'ms/step':>9}  same weights")
     for workload in options.workloads:
-        targets = {"plain": None, **TARGETS[workload]}
+        targets = {name: target for name, target in TARGETS[workload].items() if name in options.records}
+        targets = {"plain": None, **targets}
         with tempfile.TemporaryDirectory() as folder:
             timings = compare([command(workload, record, options.steps, Path(folder)) for record in targets])
         for (record, target), timing in zip(targets.items(), timings, strict=True):

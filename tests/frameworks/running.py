@@ -26,13 +26,15 @@ def interpreter(extra: str) -> Path:
     return python
 
 
-def run(extra: str, *arguments: object, cwd: Path, **variables: str) -> subprocess.CompletedProcess[str]:
+def run(
+    extra: str, *arguments: object, cwd: Path, check: bool = True, **variables: str
+) -> subprocess.CompletedProcess[str]:
     """The code under test comes first, whichever checkout the environment was made from."""
     source = os.pathsep.join(str(REPOSITORY / part) for part in ("core", "injector", "trials", "containers", "sdk"))
     env = {**os.environ, **ONE_THREAD, "PYTHONPATH": source, "KERAS_HOME": str(cwd), **variables}
     argv = [interpreter(extra), *map(str, arguments)]
     result = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=550)
-    assert result.returncode == 0, result.stderr[-4000:]
+    assert not (check and result.returncode), result.stderr[-4000:]
     return result
 
 
@@ -71,8 +73,13 @@ class Case:
             assert expected.files
             for key, value in expected.items():
                 mode, step, name = key.split(" ", 2)
-                found = trial.tensor(name).value(int(step), modes[mode])
-                assert found.shape == value.shape, key
+                tensor, at = trial.tensor(name), (int(step), modes[mode])
+                assert tuple(tensor.shape(*at)) == value.shape, key
+                if tensor.has_values:
+                    found = tensor.value(*at)
+                else:
+                    found = [tensor.reduction_value(at[0], statistic, at[1]) for statistic in ("std", "max")]
+                    value = [value.std(), value.max()]
                 np.testing.assert_allclose(found, value, tolerance, tolerance, err_msg=key)
                 steps[mode] = max(steps.get(mode, 0), int(step) + 1)
         assert {mode: trial.step_count(modes[mode]) for mode in steps} == steps
@@ -106,6 +113,7 @@ class Suite:
 
     def _run(self, folder: Path, label: str, variables: dict[str, str]) -> None:
         variables = {**dict(setting.split("=") for setting in self.variables), **variables}
-        result = run(self.extra, SCRIPTS / self.script, *self.cases, cwd=folder, **variables)
+        result = run(self.extra, SCRIPTS / self.script, *self.cases, cwd=folder, check=False, **variables)
+        # A crash fails the cases that it hits, and is not run again for each test.
         (folder / f"{label}.err").write_text(result.stderr)
-        (folder / f"{label}.out").write_text(result.stdout)
+        (folder / f"{label}.out").write_text(result.stdout + f"Exit code {result.returncode}" * bool(result.returncode))

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from smdebug import modes
 from tensortap.trials import diagnose
 from tests.frameworks.running import Suite
 
-HEALTHY = ("healthy", "healthy_sgd", "healthy_deep")
+HEALTHY = ("healthy", "healthy_sgd", "healthy_deep", "healthy_dropout")
 #: The first finding's rule, and its place where the run has one.
 FAULTS = {
     "dead_units": ("dead_units", "fc1"),
@@ -15,15 +16,20 @@ FAULTS = {
     "no_learning": ("learning_rate_too_low", ""),
     "unscaled": ("unscaled_inputs", ""),
     "softmax": ("softmax_before_loss", ""),
+    "no_sigmoid": ("logits_to_nll_loss", ""),
+    "cut_off": ("parameters_without_gradient", "fc0"),
+    "dropout_off": ("training_in_eval_mode", ""),
+    "random_labels": ("loss_does_not_fall", ""),
 }
 NANS = {
     "nan_input": ("input", "", True),
     "nan_forward": ("forward", "odd", True),
     "nan_forward_compiled": ("forward", "odd", True),
-    "nan_backward": ("backward", "fc1", False),
+    "nan_backward": ("backward", "odd", True),
+    "nan_backward_compiled": ("backward", "odd", True),
 }
 SUITES = [
-    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS), plain=False)
+    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS, "five_steps"), plain=False)
     for extra in ("tensorflow", "mxnet")
 ]
 pytestmark = pytest.mark.parametrize("suite", SUITES, ids=["keras", "gluon"])
@@ -54,3 +60,13 @@ def test_the_first_nan_has_its_step_its_layer_and_its_batch(shared, suite, name)
     assert incident.labels()["target"].shape == (32,)
     assert len(incident.weights()) == 6
     assert all(np.isfinite(weight).all() for weight in incident.weights().values())
+
+
+@pytest.mark.parametrize(("name", "steps"), [("five_steps", 5), ("healthy", 200)])
+def test_the_health_record_has_every_loss_and_the_first_and_last_step(shared, suite, name, steps):
+    trial = suite.case(shared, name).trial
+    assert trial.tensor("loss_output_0").steps(modes.TRAIN) == list(range(steps))
+    collections = ["weights", "biases", "gradients", *["layers"] * (steps == 5)]
+    for tensor in (tensor for collection in collections for tensor in trial.tensor_names(collection=collection)):
+        sampled = trial.tensor(tensor).series("std", modes.TRAIN)[0]
+        assert (sampled[0], sampled[-1]) == (0, steps - 1), tensor

@@ -15,12 +15,12 @@ from tensortap.sdk import CollectionConfig, DebuggerHookConfig, MXNet, TensorFlo
 from tensortap.trials import create_trial
 from tests.frameworks.running import ONE_THREAD, run
 from tests.support import REPOSITORY
-from tests.support.images import built_image
+from tests.support.images import BUILD_SECONDS, built_image
 from tests.support.jobs import archive
 
 
 @pytest.mark.docker
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(BUILD_SECONDS + 300)
 @pytest.mark.parametrize(
     ("framework", "estimator", "example", "weight", "rate", "model"),
     [

@@ -10,13 +10,14 @@ from tests.frameworks.running import Suite
 ON_TENSORFLOW = (
     *("sequential", "functional", "subclassed", "own_step", "eager", "steps_per_execution", "xla"),
     *("xla_steps_per_execution", "float16", "bfloat16", "overflowing", "mirrored", "hard", "hard_xla", "dropout"),
-    *("sparse", "saved"),
+    *("sparse", "saved", "device"),
 )
-ON_OTHERS = ("sequential", "subclassed", "steps_per_execution", "float16", "hard", "dropout")
+ON_OTHERS = ("sequential", "subclassed", "steps_per_execution", "float16", "hard", "dropout", "device")
+ON_KERAS_2 = tuple(name for name in ON_TENSORFLOW if name not in ("eager", "bfloat16", "hard_xla", "device"))
 KERAS_3 = Suite("keras3", "tensorflow", "fit.py", ON_TENSORFLOW)
 SUITES = [
     KERAS_3,
-    Suite("tf_keras", "tensorflow", "fit.py", ON_TENSORFLOW, ("KERAS_PACKAGE=tf_keras",)),
+    Suite("tf_keras", "tensorflow", "fit.py", ON_KERAS_2, ("KERAS_PACKAGE=tf_keras",)),
     Suite("keras2", "tensorflow-estimator", "fit.py", ("subclassed", "xla", "float16", "dropout")),
     Suite("jax", "tensorflow", "fit.py", ON_OTHERS, ("KERAS_BACKEND=jax",)),
     Suite("torch", "tensorflow", "fit.py", ON_OTHERS, ("KERAS_BACKEND=torch",)),

@@ -7,7 +7,7 @@ import pytest
 from smdebug import modes
 from tests.frameworks.running import Suite, run
 
-NAMES = ("plain", "hybridized", "static", "noisy", "two_devices", "two_trainers", "sparse")
+NAMES = ("plain", "hybridized", "static", "noisy", "two_devices", "two_trainers", "sparse", "device")
 GLUON = Suite("gluon", "mxnet", "gluon.py", (*NAMES, "health"))
 
 

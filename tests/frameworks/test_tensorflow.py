@@ -3,11 +3,13 @@
 import pytest
 
 from smdebug import modes
+from tensortap.trials import diagnose
 from tests.frameworks.running import Suite
 
 LOOPS = tuple(f"{loop}_{how}" for loop in ("loop", "two_tapes", "by_hand") for how in ("eager", "graph", "xla"))
 TAPES = Suite("tapes", "tensorflow", "tapes.py", (*LOOPS, "accumulation", "saved", "xla_loop"))
-SESSIONS = Suite("sessions", "tensorflow", "sessions.py", ("monitored",))
+SESSION_FAULTS = ("dead_units", "unscaled_inputs", "softmax_before_loss", "non_finite")
+SESSIONS = Suite("sessions", "tensorflow", "sessions.py", ("monitored", "classifier", "healthy", *SESSION_FAULTS))
 ESTIMATOR = Suite("estimator", "tensorflow-estimator", "sessions.py", ("monitored", "estimator", "canned"))
 
 
@@ -34,14 +36,22 @@ def test_steps_that_cannot_leave_xla_are_a_gap(shared):
 
 @pytest.mark.parametrize(
     ("suite", "name"),
-    [(SESSIONS, "monitored"), (ESTIMATOR, "monitored"), (ESTIMATOR, "estimator")],
-    ids=["monitored", "monitored-2.15", "estimator"],
+    [(SESSIONS, "monitored"), (SESSIONS, "classifier"), (ESTIMATOR, "monitored"), (ESTIMATOR, "estimator")],
+    ids=["monitored", "classifier", "monitored-2.15", "estimator"],
 )
 def test_a_session_is_unchanged_and_the_trial_holds_its_values(shared, suite, name):
     case = suite.case(shared, name)
     case.assert_unchanged()
     case.assert_values()
-    assert case.gaps == ["Activations and evaluation"]
+    assert case.gaps == ["Some activations"]
+
+
+@pytest.mark.parametrize("name", ["healthy", *SESSION_FAULTS])
+def test_a_session_is_diagnosed(shared, name):
+    case = SESSIONS.case(shared, name)
+    assert case.output("watched.out") == case.output("plain.out")
+    problems = [finding.rule for finding in diagnose(case.trial).findings if finding.is_problem]
+    assert problems[:1] == [name] * (name != "healthy")
 
 
 def test_a_canned_estimator_is_recorded(shared):

@@ -19,6 +19,9 @@ from tensortap.sdk.docker_run import LABEL
 from tests.support import CACHE, missing
 from tests.support.cli import tensortap
 
+#: With no cached layer, TensorFlow's image takes about 400 s on two busy cores.
+BUILD_SECONDS = 1500
+
 
 def build_options(framework: str) -> list[str]:
     try:
@@ -35,8 +38,9 @@ def built_image(framework: str) -> str:
     """Built from the code under test. The lock lets a second test process use the first one's layers."""
     options = build_options(framework)
     CACHE.mkdir(parents=True, exist_ok=True)
-    with FileLock(CACHE / "build.lock", timeout=1800):
-        return tensortap("build", framework, *options, "--tag", f"tensortap-test:{framework}").stdout.strip()
+    with FileLock(CACHE / f"build-{framework}.lock", timeout=2 * BUILD_SECONDS):
+        tag = f"tensortap-test:{framework}"
+        return tensortap("build", framework, *options, "--tag", tag, timeout=BUILD_SECONDS).stdout.strip()
 
 
 @functools.cache

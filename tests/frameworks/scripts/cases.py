@@ -11,13 +11,14 @@ import json
 import os
 import sys
 import traceback
+from unittest import mock
 
 import numpy as np
 
 WATCHED = "TENSORTAP_CONFIG" in os.environ
 EVERYTHING = {
     "HookParameters": {"save_all": True, "save_interval": 1},
-    "CollectionConfigurations": [{"CollectionName": "optimizer_variables"}],
+    "CollectionConfigurations": [{"CollectionName": "optimizer_variables"}, {"CollectionName": "labels"}],
 }
 HEALTH = {}
 _cases, _expected = {}, {}
@@ -25,6 +26,24 @@ _cases, _expected = {}, {}
 
 def case(name, function, config=EVERYTHING, **options):
     _cases[name] = lambda: function(**options), config
+
+
+def case_on_a_device(function, is_on_host, **options):
+    """Statistics are computed by the framework, as they are for an accelerator."""
+
+    def run():
+        from tensortap.injector.host.summaries import Summary
+
+        with (
+            mock.patch(f"tensortap.injector.{is_on_host}", return_value=False),
+            mock.patch("tensortap.injector.host.summaries._LEAST_ELEMENTS", 1),
+            mock.patch.object(Summary, "fields", autospec=True, side_effect=Summary.fields) as fields,
+        ):
+            function(**options)
+        assert fields.call_count > 30
+
+    config = {"HookParameters": {"save_all": True, "save_interval": 1, "reductions": "std,max,update_ratio"}}
+    case("device", run if WATCHED else lambda: function(**options), config)
 
 
 def expect(name, step, value, mode="TRAIN"):

@@ -11,7 +11,11 @@ X = random.normal(size=(BATCH * STEPS, 16)).astype("float32")
 Y = (X @ random.normal(size=(16, 4))).argmax(1)
 
 
-def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled):
+def batches(x, y):
+    return zip(np.split(x, len(x) // BATCH), np.split(y, len(y) // BATCH), strict=True)
+
+
+def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled, dropout, binary):
     import keras
 
     class Odd(keras.layers.Layer):
@@ -25,13 +29,31 @@ def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, 
         starts = keras.initializers.VarianceScaling(scale**2), keras.initializers.Constant(bias * (number == 1))
         hidden = keras.layers.Dense(width, activation, True, *starts, name=f"fc{number}")(hidden)
     hidden = Odd(name="odd")(hidden, given) if odd else hidden
+    hidden = keras.layers.Dropout(0.2)(hidden) if dropout else hidden
     model = keras.Model(given, keras.layers.Dense(4, "softmax" if softmax else None, name="head")(hidden))
+    loss = "binary_crossentropy" if binary else keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     optimizer = (keras.optimizers.Adam if adam else keras.optimizers.SGD)(rate)
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=compiled)
-    model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0)
+    model.compile(optimizer, loss, jit_compile=compiled)
+    if dropout == "off":
+        own_loop(model, x, y)
+    else:
+        model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0)
 
 
-def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled):
+def own_loop(model, x, y):
+    import tensorflow as tf
+
+    @tf.function
+    def step(inputs, labels):
+        with tf.GradientTape() as tape:
+            loss = model.loss(labels, model(inputs))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    for batch in batches(x, y):
+        step(*batch)
+
+
+def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled, dropout, binary):
     import mxnet as mx
     from mxnet.gluon import nn
 
@@ -46,29 +68,33 @@ def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, 
                 start = mx.init.Constant(bias * (number == 1))
                 setattr(self, f"fc{number}", nn.Dense(width, activation, bias_initializer=start))
             self.odd, self.head = Odd() if odd else None, nn.Dense(4)
+            self.drop = nn.Dropout(0.2) if dropout else None
 
         def hybrid_forward(self, F, x):
             hidden = x
             for number in range(len(widths)):
                 hidden = getattr(self, f"fc{number}")(hidden)
-            logits = self.head(self.odd(hidden, x) if odd else hidden)
+            hidden = self.odd(hidden, x) if odd else hidden
+            logits = self.head(self.drop(hidden) if dropout else hidden)
             return F.softmax(logits) if softmax else logits
 
     mx.random.seed(0)
-    model, criterion = Net(), mx.gluon.loss.SoftmaxCrossEntropyLoss()
+    model, losses = Net(), mx.gluon.loss
+    criterion = losses.SigmoidBCELoss(from_sigmoid=True) if binary else losses.SoftmaxCrossEntropyLoss()
     model.initialize(mx.init.Xavier("gaussian", "in", scale**2))
     model.hybridize(compiled)
     trainer = mx.gluon.Trainer(model.collect_params(), "adam" if adam else "sgd", {"learning_rate": rate})
-    for inputs, labels in zip(np.split(x, STEPS), np.split(y, STEPS), strict=True):
-        with mx.autograd.record():
+    for inputs, labels in batches(x, y):
+        with mx.autograd.record(train_mode=dropout != "off"):
             loss = criterion(model(mx.nd.array(inputs)), mx.nd.array(labels))
         loss.backward()
-        trainer.step(BATCH)
+        trainer.step(BATCH, ignore_stale_grad=True)
 
 
-def run(name, x=X, y=Y, **changes):
+def run(name, x=X, y=Y, steps=60, **changes):
+    x, y = x[: steps * BATCH], y[: steps * BATCH]
     usual = {"widths": [32, 32], "activation": "relu", "scale": 1.0, "bias": 0.0, "rate": 0.01, "adam": True}
-    options = usual | {"softmax": False, "odd": None, "compiled": False} | changes
+    options = usual | {"softmax": False, "odd": None, "compiled": False, "dropout": "", "binary": False} | changes
     case(name, with_gluon if importlib.util.find_spec("mxnet") else with_keras, HEALTH, x=x, y=y, **options)
 
 
@@ -87,19 +113,30 @@ def root(ops, hidden, x):
     return ops.sqrt((hidden + 1) * (x + 7)) - 3
 
 
-run("healthy")
+def cut(ops, hidden, x):
+    return hidden.detach() if hasattr(hidden, "detach") else ops.stop_gradient(hidden)
+
+
+run("five_steps", steps=5, widths=[1024, 1024])
+run("healthy", steps=STEPS)
+run("healthy_dropout", dropout="on")
 run("healthy_sgd", adam=False, rate=0.1, activation="tanh", compiled=True)
 run("healthy_deep", widths=[32] * 6, scale=1.4, rate=0.003)
 run("dead_units", bias=-20.0)
 run("vanishing", widths=[16] * 14, activation="sigmoid", scale=0.5, adam=False, rate=0.1)
 run("exploding", widths=[32] * 10, scale=4.0, adam=False, rate=1e-7)
-run("no_learning", rate=0.0)
+run("no_learning", steps=STEPS, rate=0.0)
 run("unscaled", x=X * 1000 + 5000)
 run("softmax", softmax=True)
+run("no_sigmoid", y=np.eye(4, dtype="float32")[Y], binary=True)
+run("cut_off", odd=cut)
+run("dropout_off", dropout="off")
+run("random_labels", steps=STEPS, y=random.permutation(Y), rate=0.001, scale=0.3)
 run("nan_input", x=planted(np.nan))
 run("nan_forward", x=planted(-8), odd=logarithm)
 run("nan_forward_compiled", x=planted(-8), odd=logarithm, compiled=True)
 run("nan_backward", x=planted(-7), odd=root)
+run("nan_backward_compiled", x=planted(-7), odd=root, compiled=True)
 
 if __name__ == "__main__":
     main()

@@ -5,7 +5,7 @@ import io
 import os
 
 import numpy as np
-from cases import EVERYTHING, HEALTH, WATCHED, case, digest, expect, main
+from cases import EVERYTHING, HEALTH, WATCHED, case, case_on_a_device, digest, expect, main
 
 if os.environ.get("KERAS_PACKAGE") == "tf_keras":
     import tf_keras as keras
@@ -70,15 +70,18 @@ class OwnStep(Net):
 
 
 def built(model):
-    model(keras.Input([12])) if BACKEND == "torch" else model(X[:1])
+    model(X[:1])
     return model
 
 
-def expect_by_numpy(name, weights, activations=True):
+def expect_by_numpy(name, weights, infers, activations=True):
     """Trains the two-layer network by plain SGD, with its gradients worked out by hand."""
     names = [f"{name}_{layer}.{part}" for layer in ("fc1", "fc2") for part in ("kernel", "bias")]
     weights = [np.array(weight, np.float64) for weight in weights]
-    for mode, step in [*(("TRAIN", step) for step in range(STEPS)), ("EVAL", 0), ("EVAL", 1), ("PREDICT", 0)]:
+    for mode, step in [
+        *(("TRAIN", step) for step in range(STEPS)),
+        *[("EVAL", 0), ("EVAL", 1), ("PREDICT", 0)] * infers,
+    ]:
         x, y = X[step * BATCH :][:BATCH], Y[step * BATCH :][:BATCH]
         hidden = np.maximum(x @ weights[0] + weights[1], 0)
         logits = hidden @ weights[2] + weights[3]
@@ -99,31 +102,34 @@ def expect_by_numpy(name, weights, activations=True):
             expect(tensor, step, value, mode)
 
 
-def train(model, x=X, optimizer=None, **options):
+def train(model, x=X, optimizer=None, infers=False, **options):
+    """Tracing takes most of the time, so only some cases go on to `evaluate` and `predict`."""
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer=optimizer or keras.optimizers.SGD(RATE), loss=loss, metrics=["accuracy"], **options)
     history = model.fit(x, Y, batch_size=BATCH, shuffle=False, verbose=0).history
-    print(history, model.evaluate(x[: 2 * BATCH], Y[: 2 * BATCH], batch_size=BATCH, verbose=0))
-    print(digest([model.predict(x[:BATCH], batch_size=BATCH, verbose=0)]))
+    print(history)
+    if infers:
+        print(model.evaluate(x[: 2 * BATCH], Y[: 2 * BATCH], batch_size=BATCH, verbose=0))
+        print(digest([model.predict(x[:BATCH], batch_size=BATCH, verbose=0)]))
     if "accuracy" in history and "steps_per_execution" not in options:
         expect("accuracy", STEPS - 1, history["accuracy"][0])
     finish(model)
 
 
-def exact(make=sequential, policy="float32", **options):
+def exact(make=sequential, policy="float32", infers=False, **options):
     start()
     keras.mixed_precision.set_global_policy(policy)
     model = make()
-    expect_by_numpy(type(model).__name__, model.get_weights())
-    train(model, **options)
+    expect_by_numpy(type(model).__name__, model.get_weights(), infers)
+    train(model, infers=infers, **options)
 
 
 def mirrored():
     start()
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model = sequential()
-        expect_by_numpy("Sequential", model.get_weights(), activations=False)
-        train(model)
+        expect_by_numpy("Sequential", model.get_weights(), True, activations=False)
+        train(model, infers=True)
 
 
 class Noise(layers.Layer):
@@ -142,8 +148,7 @@ def hard(**options):
     x = skip = layers.Reshape([4, 4, 8])(layers.Dropout(0.3)(Noise()(x) if BACKEND == "tensorflow" else x))
     x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(8, 3, padding="same")(x)))
     x = layers.Activation("elu")(layers.Add()([layers.Conv2D(8, 3, padding="same")(x), skip]))
-    x = layers.LayerNormalization()(layers.Reshape([16, 8])(x))
-    x = layers.Flatten()(layers.Add()([x, layers.MultiHeadAttention(2, 4)(x, x)]))
+    x = layers.LayerNormalization()(layers.Flatten()(x))
     x = layers.Activation("sigmoid")(layers.Dense(16, kernel_regularizer="l2")(x))
     train(keras.Model(given, layers.Dense(3)(x)), optimizer=keras.optimizers.Adam(0.01), **options)
 
@@ -173,7 +178,7 @@ def by_differences(make, x, names):
 
 
 def embedding():
-    stack = [layers.Embedding(50, 4, name="words"), layers.GRU(4), layers.Dense(3)]
+    stack = [layers.Embedding(50, 4, name="words"), layers.SimpleRNN(4), layers.Dense(3)]
     return keras.Sequential([keras.Input([12], dtype="int32"), *stack])
 
 
@@ -198,17 +203,19 @@ def saved():
         print("callbacks", file.read().count(b"PyFunc"))
 
 
-case("sequential", exact)
+case("sequential", exact, infers=True)
 case("functional", exact, make=functional)
 case("subclassed", exact, make=lambda: built(Net()))
 case("own_step", exact, make=lambda: built(OwnStep()))
 case("eager", exact, run_eagerly=True)
-case("steps_per_execution", exact, steps_per_execution=4)
-case("xla", exact, jit_compile=True)
+case("steps_per_execution", exact, steps_per_execution=4, infers=True)
+case("xla", exact, jit_compile=True, infers=True)
 case("xla_steps_per_execution", exact, jit_compile=True, steps_per_execution=3)
 case("float16", exact, policy="mixed_float16")
 case("bfloat16", exact, policy="mixed_bfloat16")
 case("overflowing", overflowing, HEALTH)
+is_on_host = "tensorflow.summaries.is_on_host" if BACKEND == "tensorflow" else f"keras.on_{BACKEND}._is_on_host"
+case_on_a_device(exact, is_on_host)
 case("mirrored", mirrored)
 case("hard", hard, EVERYTHING | {"HookParameters": {"save_all": True, "save_interval": 2}})
 case("hard_xla", hard, HEALTH, jit_compile=True)

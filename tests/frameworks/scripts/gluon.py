@@ -2,7 +2,7 @@
 
 import mxnet as mx
 import numpy as np
-from cases import HEALTH, WATCHED, case, digest, expect, main
+from cases import HEALTH, WATCHED, case, case_on_a_device, digest, expect, main
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
@@ -134,6 +134,7 @@ case("hybridized", loop, hybridize={})
 case("static", loop, hybridize={"static_alloc": True, "static_shape": True})
 case("noisy", loop, hybridize={}, noisy=True)
 case("health", loop, HEALTH, hybridize={})
+case_on_a_device(loop, "mxnet.backend._is_on_host", hybridize={})
 case("two_devices", two_devices)
 case("two_trainers", two_trainers)
 case("sparse", sparse)

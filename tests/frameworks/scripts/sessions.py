@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from cases import WATCHED, case, digest, expect, main
+from cases import HEALTH, WATCHED, case, digest, expect, main
 
 BATCH, STEPS, RATE = 16, 6, 0.125
 random = np.random.default_rng(0)
@@ -55,6 +55,34 @@ def monitored():
             print(digest(session._tf_sess().run([*variables, noise])))
 
 
+def classifier(scale=1.0, bias=0.0, softmax=False, bad_step=None, steps=STEPS):
+    """Two dense layers with momentum. What is expected is worked out in NumPy."""
+    inputs = np.random.default_rng(1).normal(size=(steps, 2 * BATCH, 12)).astype("float32")
+    labels, inputs = inputs[..., :3].argmax(-1), scale * inputs
+    if bad_step:
+        inputs[bad_step] *= 1e37
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        x, y = tf.placeholder(tf.float32, [None, 12]), tf.placeholder(tf.int64, [None])
+        kernels = [tf.get_variable("fc1/kernel", [12, 16]), tf.get_variable("fc2/kernel", [16, 3])]
+        offset = tf.get_variable("fc1/bias", [16], initializer=tf.constant_initializer(bias))
+        logits = tf.nn.relu(tf.nn.bias_add(x * (100 if bad_step else 1) @ kernels[0], offset)) @ kernels[1]
+        given = tf.nn.softmax(logits) if softmax else logits
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=y, logits=given))
+        optimizer = tf.train.MomentumOptimizer(RATE / scale**2 / (1e4 if bad_step else 1), 0.5)
+        train_op = optimizer.minimize(loss)
+        variables = [kernels[0], offset, optimizer.get_slot(offset, "momentum")]
+        with tf.train.SingularMonitoredSession() as session:
+            for step in range(steps):
+                kernel, offsets, momentum = session.run(variables)
+                expect("Graph_input_0", step, inputs[step])
+                expect("fc1_output_0", step, np.maximum(inputs[step] @ kernel + offsets, 0))
+                expect("optimizer/fc1/bias/Momentum", step, momentum)
+                session.run(train_op, {x: inputs[step], y: labels[step]})
+            expect("loss_output_0", 0, session.run(loss, {x: inputs[0], y: labels[0]}), "EVAL")
+            print(digest(session.run(kernels)))
+
+
 def estimator():
     import tensorflow
 
@@ -82,6 +110,12 @@ def canned():
 
 
 case("monitored", monitored)
+case("classifier", classifier)
+case("healthy", classifier, HEALTH, steps=100)
+case("dead_units", classifier, HEALTH, steps=100, bias=-20.0)
+case("unscaled_inputs", classifier, HEALTH, steps=100, scale=200.0)
+case("softmax_before_loss", classifier, HEALTH, steps=100, softmax=True)
+case("non_finite", classifier, HEALTH, steps=20, bad_step=11)
 case("estimator", estimator)
 case("canned", canned)
 

@@ -42,7 +42,7 @@ def seen(model, gradients):
 
 def run(step, variables):
     for number in range(STEPS):
-        for name, value in step(X[number], Y[number]).items():
+        for name, value in step(tf.constant(X[number]), tf.constant(Y[number])).items():
             expect(name, number, value)
     print(digest([*(variable.numpy() for variable in variables()), tf.random.normal([4]).numpy()]))
 

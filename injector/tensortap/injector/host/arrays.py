@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tensortap.core.format.tensors import HostTensor, stored_dtype
 from tensortap.core.statistics import DEAD_BELOW, SATURATED_WITHIN, summarize
+from tensortap.injector.host.summaries import Summary
 from tensortap.injector.recording.draft import Deferred, Reading
 from tensortap.injector.recording.selection import Form
 
@@ -31,7 +32,9 @@ class Rows(NamedTuple):
 
 
 class ArrayOps:
-    def read(self, tensor: Array, form: Form, unit_axis: int) -> Reading:
+    def read(self, tensor: Array | Summary, form: Form, unit_axis: int) -> Reading:
+        if isinstance(tensor, Summary):
+            return Reading(tensor.dtype.name, tensor.shape, tensor.fields(form.groups))
         fields = _fields(widened(tensor), form.groups, unit_axis) if form.groups else ()
         return Reading(tensor.dtype.name, tensor.shape, fields, _copy(tensor) if form.full else None)
 
@@ -57,10 +60,18 @@ def is_finite(array: Array) -> bool:
     return bool(np.isfinite(widened(array)).all())
 
 
-def sample(array: Array) -> Array:
+def sample(array: Array | Summary) -> Array:
+    values: Array = array.sample if isinstance(array, Summary) else sampled(array.reshape(-1), array.size)
+    return values.astype(np.float64)
+
+
+def sampled(flat: Any, size: int) -> Any:
     """Evenly through the elements, with an odd stride so as not to stay in a few columns."""
-    stride = max(1, array.size // _SAMPLED_ELEMENTS - 1) | 1
-    return array.reshape(-1)[::stride][:_SAMPLED_ELEMENTS].astype(np.float64)
+    return flat[:: max(1, size // _SAMPLED_ELEMENTS - 1) | 1][:_SAMPLED_ELEMENTS]
+
+
+def divided(array: Array | Summary, scale: float) -> Any:
+    return array.divided(scale) if isinstance(array, Summary) else np.asarray(array / scale).astype(array.dtype)
 
 
 def update_fields(before: Array, after: Array, gradient: Array | None) -> list[float]:

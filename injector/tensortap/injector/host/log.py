@@ -30,7 +30,7 @@ class Term(NamedTuple):
 
     Attributes:
         tensors: Its result, the prediction and the label, where those are tensors.
-        expects: `logits` or `log-probabilities`, if that is what the prediction should be.
+        expects: `logits`, `log-probabilities` or `probabilities`, if that is what the prediction should be.
     """
 
     stem: str

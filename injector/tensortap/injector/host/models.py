@@ -47,6 +47,13 @@ class ByIdentity(Generic[T]):
         return value
 
 
+class Named:
+    """Stands for a model, a layer, a variable or an optimizer that is known only by name, as in a session's graph."""
+
+    def __init__(self, name: str, shape: Sequence[int] = ()) -> None:
+        self.name, self.shape = name, shape
+
+
 class Described(NamedTuple):
     """An adapter's account of one layer.
 
@@ -54,6 +61,8 @@ class Described(NamedTuple):
         variables: Its own, by name. Each is a variable followed by the other objects that stand for it.
         activation: The function that it applies to its own output, as the name of the equivalent layer.
         unit_axis: Where its units lie, or None if it keeps the layout that it is given.
+        is_plain: Whether all of it is the framework's own code, which has a finite slope at finite values.
+        drops: The rate of a dropout layer.
     """
 
     path: str
@@ -62,6 +71,8 @@ class Described(NamedTuple):
     variables: Mapping[str, Sequence[Any]]
     activation: str = ""
     unit_axis: int | None = None
+    is_plain: bool = False
+    drops: float = 0.0
 
 
 Describe = Callable[[Any], Iterator[Described]]
@@ -73,6 +84,7 @@ class Layer:
     def __init__(self, model: Model, described: Described) -> None:
         self.model, self.path, self.type = model, described.path, described.type
         self.activation, self.unit_axis = described.activation, described.unit_axis
+        self.is_plain, self.drops = described.is_plain, described.drops
         self.stem = model.prefix + self.path if self.path else model.name
         self.entered = 0
 
@@ -89,7 +101,7 @@ class Parameter:
 
     def __init__(self, variable: Any, key: str, layer: Layer | None, models: Models) -> None:
         self.variable, self.key, self.layer, self._models = weakref.ref(variable), key, layer, models
-        self.name = f"{layer.model.name}_{key}" if layer else key
+        self.name = f"{layer.model.name}_{key}" if layer and layer.model.names_parameters else key
         self.shape = tuple(variable.shape)
 
     @cached_property
@@ -113,6 +125,7 @@ class Parameter:
 class Model:
     def __init__(self, name: str, prefix: str, top: Any, describe: Describe) -> None:
         self.name, self.prefix, self.top, self.describe = name, prefix, weakref.ref(top), describe
+        self.names_parameters = not isinstance(top, Named)
         self.layers: dict[str, Layer] = {}
         self.parameters: list[Parameter] = []
 
@@ -179,7 +192,8 @@ class Models:
                 layer = model.layers[one.path] = self._layers.put(one.layer, Layer(model, one))
             for key, forms in one.variables.items():
                 if self._parameters.get(forms[0]) is None:
-                    parameter = Parameter(forms[0], f"{layer.path}.{key}".lstrip("."), layer, self)
+                    key = f"{layer.path}.{key}".lstrip(".") if model.names_parameters else key
+                    parameter = Parameter(forms[0], key, layer, self)
                     layer.model.parameters.append(parameter)
                     for form in forms:
                         self._parameters.put(form, parameter)

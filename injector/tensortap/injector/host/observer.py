@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -74,7 +73,6 @@ class Observer:
         self.receivers = Receivers(recorder, self.models)
         self._lanes: ByIdentity[Lane] = ByIdentity()
         self._named: dict[str, Lane] = {}
-        recorder.budget_by(time.perf_counter)
         recorder.before_close.append(self.receivers.finish)
 
     def backward(self, backend: Backend, log: Log, loss: Any, pairs: Pairs) -> None:
@@ -129,7 +127,8 @@ class Observer:
                 parameters=[parameter.name for parameter in parameters],
             )
 
-        receiver = self.receivers.of_update(lane, backend.replica()[0], describe)
+        reached = frozenset(key for key, pair in zip(parameters, update.pairs, strict=True) if pair[0] is not None)
+        receiver = self.receivers.of_update(lane, backend.replica()[0], describe, reached)
         backend.send(Report(receiver, _present({RATE: update.rate, SCALE: update.scale}), parts))
 
     def after_update(self, backend: Backend, update: Update) -> None:
@@ -189,7 +188,7 @@ class Observer:
             (parameter,) = self.models.parameters([variable])
             slot = parameter.slot(f"optimizer/{parameter.name}/{key}", Kind.OPTIMIZER_STATE, parameter=parameter.name)
             state[slot] = backend.read(value)
-        return state
+        return _present(state)
 
     def _lane(self, optimizer: Any, parameters: frozenset[Parameter]) -> Lane:
         """An optimizer that takes over from another takes its name, so that the loss and learning rate keep theirs."""
@@ -203,8 +202,9 @@ class Observer:
 
 
 def _is_replaced(old: Lane, parameters: frozenset[Parameter]) -> bool:
+    """Two optimizers that take turns on the same parameters meet when the first has made one update."""
     gone = all(parameter.variable() is None for parameter in old.parameters)
-    return gone or (old.updates > 0 and (old.parameters <= parameters or parameters <= old.parameters))
+    return gone or (old.updates > 1 and (old.parameters <= parameters or parameters <= old.parameters))
 
 
 def _present(numbers: Tensors) -> Tensors:

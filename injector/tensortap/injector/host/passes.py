@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensortap.injector.host.arrays import Array, dense
+from tensortap.injector.host.arrays import Array, dense, divided
 from tensortap.injector.host.models import Parameter
 from tensortap.injector.host.reports import GRADIENTS, Arrival
 from tensortap.injector.recording.draft import Draft
@@ -46,7 +46,7 @@ def gradients_of(arrival: Arrival) -> dict[Parameter, Array]:
     gradients = {parameter: dense(value, parameter.shape) for parameter, value in arrival.part(GRADIENTS).items()}
     if scale == 1:
         return gradients
-    return {parameter: np.asarray(value / scale).astype(value.dtype) for parameter, value in gradients.items()}
+    return {parameter: divided(value, scale) for parameter, value in gradients.items()}
 
 
 def add_terms(draft: Draft, arrivals: list[Arrival]) -> None:

@@ -1,4 +1,4 @@
-"""Looks at backward passes for what statistics cannot show, and notes it in the trial for rules to judge."""
+"""Looks at passes and updates for what statistics cannot show, and notes it in the trial for rules to judge."""
 
 from __future__ import annotations
 
@@ -6,54 +6,130 @@ import numpy as np
 
 from tensortap.core.kinds import Kind
 from tensortap.injector.host.arrays import Array, widened
-from tensortap.injector.host.passes import ROWS
-from tensortap.injector.host.reports import ACTIVATIONS, Arrival
+from tensortap.injector.host.log import Port
+from tensortap.injector.host.models import Layer, Parameter
+from tensortap.injector.host.passes import ROWS, Pass
+from tensortap.injector.host.reports import ACTIVATIONS, Tensors
+from tensortap.injector.host.rounds import Lane
 from tensortap.injector.recording.recorder import Recorder
 
 #: How far from 1 the sum of a softmax may be. That of bfloat16 is the furthest.
 _ROUNDING = 0.02
 _MOST_SHORT_BATCHES = 128
+_MOST_NAMES = 32
+#: A dropout layer that should have dropped this many values, and dropped none, is off.
+_CERTAIN_DROPS = 16
 
 
 class Probes:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._usual_rows, self._short_batches = 0.0, 0
+        #: The parameters of each optimizer that have had no gradient yet.
+        self._unreached: dict[str, frozenset[Parameter]] = {}
 
-    def look(self, arrival: Arrival, step: int, is_first: bool) -> None:
+    def look(self, new: Pass, step: int, is_first: bool) -> None:
         if is_first:
-            _check_loss_inputs(self._recorder, arrival, step)
+            activations = new.arrival.part(ACTIVATIONS)
+            _check_loss_inputs(self._recorder, activations, step)
+            _check_dropout(self._recorder, activations, new.parameters, step)
         # The short batch that ends an epoch gives a noisy loss, which is no spike.
-        if self._short_batches < _MOST_SHORT_BATCHES and (rows := arrival.number(ROWS)):
+        if self._short_batches < _MOST_SHORT_BATCHES and (rows := new.arrival.number(ROWS)):
             self._usual_rows = max(self._usual_rows, rows)
             if rows < self._usual_rows / 2:
                 facts = {"rows": int(rows), "layer": "", "last": self._short_batches + 1 == _MOST_SHORT_BATCHES}
                 self._short_batches += self._recorder.note("unusual_step", str(step), step=step, **facts)
 
+    def look_at_update(self, lane: Lane, reached: frozenset[Parameter]) -> None:
+        """`reached` are the parameters that the update has a gradient for."""
+        before = self._unreached.get(lane.name, frozenset())
+        if lane.updates == 1:
+            self._recorder.note("probes", "updates", events=["unreached_parameters"])
+        elif not before:
+            return
+        waiting = self._unreached[lane.name] = (lane.parameters if lane.updates == 1 else before) - reached
+        if waiting != before:
+            ordered = sorted(waiting, key=lambda parameter: (parameter.weight.info.order, parameter.name))
+            self._recorder.note(
+                "unreached_parameters",
+                f"{lane.name} {lane.last_step}",
+                step=lane.last_step - lane.updates + 1,
+                optimizer=lane.name,
+                parameters=[parameter.name for parameter in ordered[:_MOST_NAMES]],
+                count=len(waiting),
+                total=len(lane.parameters),
+                others_come_and_go=lane.updates > 1,
+                in_eval_mode=False,
+            )
 
-def _check_loss_inputs(recorder: Recorder, arrival: Arrival, step: int) -> None:
-    activations = arrival.part(ACTIVATIONS)
+
+def _check_loss_inputs(recorder: Recorder, activations: Tensors, step: int) -> None:
     predictions = [port for port in activations if port.slot.info.kind is Kind.PREDICTION]
     if predictions:
         recorder.note("probes", "loss functions", events=["loss_input"])
     outputs = [port for port in activations if port.slot.info.kind is Kind.MODEL_OUTPUT]
     model = outputs[-1].layer.stem if outputs else ""
-    for port in (port for port in predictions if port.expects):
-        prediction = activations[port]
-        sigmoids = (array for other, array in activations.items() if other.slot.info.layer_type == "Sigmoid")
-        if _is_softmax(widened(prediction)):
-            given = "softmax"
-        elif any(np.array_equal(array, prediction) for array in sigmoids):
-            given = "sigmoid"
-        else:
-            continue
-        loss = "binary cross entropy" if "binary" in port.slot.info.layer_type.lower() else "cross entropy"
-        facts = {"loss": loss, "expects": port.expects, "given": given, "shape": prediction.shape}
-        recorder.note("loss_input", f"{model} {loss} {given}", step=step, model=model, **facts)
+    for port in predictions:
+        if given := _misfit(port, activations):
+            loss = "binary cross entropy" if "binary" in port.slot.info.layer_type.lower() else "cross entropy"
+            facts = {"loss": loss, "expects": port.expects, "given": given, "shape": activations[port].shape}
+            recorder.note("loss_input", f"{model} {loss} {given}", step=step, model=model, **facts)
+
+
+def _misfit(port: Port, activations: Tensors) -> str:
+    """What the prediction is, if that is not what its loss function expects."""
+    prediction = activations[port]
+    values = widened(prediction)
+    if not port.expects or not values.size:
+        return ""
+    if port.expects == "probabilities":
+        return "logits" if values.min() < -_ROUNDING or values.max() > 1 + _ROUNDING else ""
+    if _is_softmax(values):
+        return "softmax"
+    sigmoids = (array for other, array in activations.items() if other.slot.info.layer_type == "Sigmoid")
+    return "sigmoid" if any(np.array_equal(array.ravel(), prediction.ravel()) for array in sigmoids) else ""
 
 
 def _is_softmax(array: Array) -> bool:
     """The classes are along the last axis, or along the second."""
-    if array.ndim < 2 or not array.size or not array.min() >= 0:
+    if array.ndim < 2 or not array.min() >= 0:
         return False
     return any(array.shape[axis] > 1 and np.allclose(array.sum(axis), 1, 0, _ROUNDING) for axis in (-1, 1))
+
+
+def _check_dropout(recorder: Recorder, activations: Tensors, trained: frozenset[Parameter], step: int) -> None:
+    """A part that is kept in inference mode, as a pretrained base is, lies in a model of its own within the model."""
+    called = {port.layer for port in activations if port.slot.info.kind is Kind.MODEL_INPUT}
+    if not called:
+        return
+    recorder.note("probes", "layers", events=["inference_mode"])
+    owners = {_called_above(parameter.layer, called) for parameter in trained if parameter.layer}
+    inputs: dict[Layer, Array] = {}
+    idle: dict[Layer | None, dict[str, bool]] = {}
+    for port, array in activations.items():
+        if (layer := port.layer) is None or not layer.drops or port.slot.info.replayed:
+            continue
+        if port.slot.info.kind is Kind.LAYER_INPUT:
+            inputs[layer] = array
+        elif layer in inputs and np.count_nonzero(array) * layer.drops >= _CERTAIN_DROPS:
+            found = idle.setdefault(_called_above(layer, called), {})
+            found[layer.stem] = found.get(layer.stem, True) and np.array_equal(array, inputs[layer])
+    for model, layers in idle.items():
+        if model is not None and model in owners and all(layers.values()):
+            recorder.note(
+                "inference_mode",
+                model.stem,
+                step=step,
+                model=model.stem,
+                layers=list(layers)[:_MOST_NAMES],
+                dropout=len(layers),
+            )
+
+
+def _called_above(layer: Layer, called: set[Layer | None]) -> Layer | None:
+    """The model that the script called, unless a functional model lies between that and this layer."""
+    while layer not in called:
+        if not layer.path or layer.type == "Functional":
+            return None
+        layer = layer.parent
+    return layer

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensortap.core import kinds
 from tensortap.core.kinds import Kind
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Tensors
+from tensortap.injector.host.summaries import GROUPS
 from tensortap.injector.recording.draft import Draft, Reading
 from tensortap.injector.recording.selection import Form, Selection
 
@@ -17,6 +18,8 @@ class Parts:
             GRADIENTS: selection.that_may_hold([Kind.GRADIENT]),
             STATE: selection.that_may_hold([Kind.OPTIMIZER_STATE]),
         }
+        forms = {name: selection.form(holders) for name, holders in self._holders.items()}
+        self.brief = {name for name, form in forms.items() if not form.full and GROUPS.issuperset(form.groups)}
 
     def due(self, collections: int) -> set[str]:
         return {name for name, holders in self._holders.items() if holders & collections}

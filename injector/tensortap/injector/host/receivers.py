@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.clock import BusyClock
 from tensortap.injector.host.inference import Inference
 from tensortap.injector.host.models import Models, Parameter
 from tensortap.injector.host.passes import Pass
@@ -24,6 +25,8 @@ Result = TypeVar("Result")
 class Receivers:
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder, self._lock = recorder, threading.RLock()
+        self._clock = BusyClock()
+        recorder.budget_by(self._clock)
         self.parts = Parts(recorder.selection)
         self.training = Training(recorder, models, self.parts)
         self.inference = Inference(recorder, models, self.parts)
@@ -35,14 +38,17 @@ class Receivers:
 
     def of_backward(self, parameters: frozenset[Parameter], replica: int, may_skip: bool) -> Receiver:
         def wanted(arrival: Arrival) -> set[str]:
+            self._clock()
             self.inference.commit()
             return self.training.expect_pass(Pass(parameters, replica, may_skip, arrival))
 
         return _Guarded(self, wanted, lambda came: self.training.add_pass(Pass(parameters, replica, may_skip, came)))
 
-    def of_update(self, lane: Lane, replica: int, describe: Callable[[Arrival], None]) -> Receiver:
+    def of_update(
+        self, lane: Lane, replica: int, describe: Callable[[Arrival], None], reached: frozenset[Parameter]
+    ) -> Receiver:
         def take(arrival: Arrival) -> None:
-            self.training.add_update(lane, replica, arrival)
+            self.training.add_update(lane, replica, arrival, reached)
             if lane.updates == 1:
                 describe(arrival)
 
@@ -72,6 +78,7 @@ class _Guarded:
         self, receivers: Receivers, wanted: Callable[[Arrival], set[str]], take: Callable[[Arrival], None]
     ) -> None:
         self._run, self._wanted, self._take = receivers.run, wanted, take
+        self.brief: Collection[str] = receivers.parts.brief
 
     def wanted(self, arrival: Arrival) -> Collection[str]:
         return self._run(self._wanted, arrival) or ()

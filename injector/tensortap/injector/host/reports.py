@@ -20,6 +20,8 @@ class Arrival:
     parts: dict[str, Tensors] = field(default_factory=dict)
     asked: float = field(default_factory=time.perf_counter)
     seconds: float = 0.0
+    #: A receiver sets this when it asks for parts whose summaries will not do.
+    needs_values: bool = False
 
     def part(self, name: str) -> Tensors:
         return self.parts.get(name, {})
@@ -30,6 +32,9 @@ class Arrival:
 
 class Receiver(Protocol):
     """Lives as long as the graph, and is called at each run of it."""
+
+    #: The parts of which the config asks only for what a summary has.
+    brief: Collection[str]
 
     def wanted(self, arrival: Arrival) -> Collection[str]: ...
 

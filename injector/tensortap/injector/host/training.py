@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.host.arrays import Array, ArrayOps, sample, update_fields
+from tensortap.injector.host.last_step import LastStep
 from tensortap.injector.host.models import Models, Parameter, numbered
 from tensortap.injector.host.nonfinite import NonFiniteWatch
 from tensortap.injector.host.passes import GRADIENT_ENERGY, RATE, Pass, add_terms, gradients_of
@@ -21,6 +22,7 @@ from tensortap.injector.recording.selection import Slot
 
 #: After this many backward passes with no update, the script is taken to update by hand, and to change nothing.
 _MOST_ACCUMULATED = 512
+_PROBES = "the checks of the training loop"
 _OF_A_PASS, _OF_AN_UPDATE = {ACTIVATIONS, WEIGHTS, GRADIENTS}, {WEIGHTS, GRADIENTS, STATE}
 
 
@@ -30,6 +32,7 @@ class Training:
     def __init__(self, recorder: Recorder, models: Models, parts: Parts) -> None:
         self._recorder, self._models, self._parts, self._ops = recorder, models, parts, ArrayOps()
         self.rounds = Rounds(recorder, self._ops)
+        self.last_step = LastStep(recorder, parts, self._ops)
         self._watch = NonFiniteWatch(recorder, self._ops)
         self._probes = Probes(recorder)
         self._passes: list[Pass] = []
@@ -38,6 +41,11 @@ class Training:
         self._objectives: dict[str | Lane, Slot] = {}
         self._samples: dict[Parameter, tuple[Array, Array | None]] = {}
 
+    def parts_due(self, lane: Lane | None, replica: int) -> set[str]:
+        """At a lane's next update."""
+        step, due = self.rounds.expect(lane, replica)
+        return self._parts.due(due) | self.last_step.wants(step)
+
     def expect_pass(self, new: Pass) -> set[str]:
         """The parts that are wanted of a pass whose numbers have come."""
         earlier = self._passes_to(new.parameters, new.replica)
@@ -45,29 +53,34 @@ class Training:
         if same and (new.saw_other_weights_than(same[-1]) or len(same) >= _MOST_ACCUMULATED):
             self._updated_by_hand(earlier)
             earlier = []
-        _, due = self.rounds.expect(self.rounds.lane_of(new.parameters, new.replica), new.replica)
-        wanted = set() if earlier else self._parts.due(due) & ({GRADIENTS} if new.replica else _OF_A_PASS)
-        return _OF_A_PASS if new.parameters not in self._known or self._watch.wants_a_look(new) else wanted
+        due = self.parts_due(self.rounds.lane_of(new.parameters, new.replica), new.replica)
+        new.arrival.needs_values = new.parameters not in self._known or self._watch.wants_a_look(new)
+        if new.arrival.needs_values:
+            return _OF_A_PASS
+        return set() if earlier else due & ({GRADIENTS} if new.replica else _OF_A_PASS)
 
     def add_pass(self, new: Pass) -> None:
         lane = self.rounds.lane_of(new.parameters, new.replica)
         step, is_first = self.rounds.expect(lane, new.replica)[0], new.parameters not in self._known
-        self._known.add(new.parameters)
+        if is_first:
+            self._known.add(new.parameters)
+            self.last_step.meet(new.parameters)
         self._recorder.guard("the check for NaN", self._watch.look, new, step, lane, is_first)
-        self._recorder.guard("the checks of the training loop", self._probes.look, new.arrival, step, is_first)
+        self._recorder.guard(_PROBES, self._probes.look, new, step, is_first)
         new.arrival.seconds = time.perf_counter() - new.arrival.asked if new.arrival.parts else 0.0
         self._passes.append(new)
 
     def expect_update(self, lane: Lane, replica: int) -> set[str]:
         passes = self._passes_to(lane.parameters, replica)
-        wanted = self._parts.due(self.rounds.expect(lane, replica)[1]) & ({GRADIENTS} if replica else _OF_AN_UPDATE)
+        wanted = self.parts_due(lane, replica) & ({GRADIENTS} if replica else _OF_AN_UPDATE)
         if passes and WEIGHTS in passes[0].arrival.parts:
             wanted.discard(WEIGHTS)
         if len(passes) == 1 and GRADIENTS in passes[0].arrival.parts:
             wanted.discard(GRADIENTS)
         return wanted
 
-    def add_update(self, lane: Lane, replica: int, arrival: Arrival) -> None:
+    def add_update(self, lane: Lane, replica: int, arrival: Arrival, reached: frozenset[Parameter]) -> None:
+        """`reached` are the parameters that it has a gradient for."""
         passes = self._passes_to(lane.parameters, replica)
         self._passes = [one for one in self._passes if one not in passes]
         current = self.rounds.enter(lane, replica)
@@ -84,6 +97,14 @@ class Training:
             elif parameter in lane.parameters or parameter not in current.gradients:
                 current.gradients[parameter] = gradient
         if not replica:
+            if lane.name:
+                self._recorder.guard(_PROBES, self._probes.look_at_update, lane, reached)
+            if not passes and lane.updates == 1:
+                self.last_step.meet(lane.parameters)
+                self._recorder.gap(
+                    f"The loss, the activations and the check for NaN of {lane.name}",
+                    "Its gradients came from no backward pass that was seen.",
+                )
             add_terms(draft, arrivals)
             if (rate := arrival.number(RATE)) is not None:
                 draft.add_scalar(self._rate(lane), (rate,))
@@ -127,6 +148,7 @@ class Training:
             else:
                 self._updated_by_hand(self._passes_to(first.parameters, first.replica))
         self.rounds.commit()
+        self.last_step.finish()
 
     def _passes_to(self, parameters: frozenset[Parameter], replica: int) -> list[Pass]:
         return [one for one in self._passes if one.replica == replica and not one.parameters.isdisjoint(parameters)]
@@ -135,7 +157,7 @@ class Training:
         lane = self._by_hand.setdefault(passes[0].parameters, Lane("", passes[0].parameters))
         if len(passes) > 1:
             self._recorder.gap("Gradients", "The script combines several backward passes, and updates by hand.")
-        self.add_update(lane, passes[0].replica, Arrival({}))
+        self.add_update(lane, passes[0].replica, Arrival({}), lane.parameters)
         self._samples = {}
 
     def _read(self, current: Round, lane: Lane, first: Arrival, update: Arrival, gradients: Tensors) -> None:
@@ -147,6 +169,7 @@ class Training:
         for slot, array in update.part(STATE).items():
             draft.add(slot, array)
         current.step.absorb(draft)
+        self.last_step.keep(current.step.number, first.part(ACTIVATIONS), weights, current.gradients)
         self._samples = {
             parameter: (sample(weight), sample(gradients[parameter]) if parameter in gradients else None)
             for parameter, weight in weights.items()

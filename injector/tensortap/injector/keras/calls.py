@@ -11,7 +11,7 @@ from tensortap.core.modes import ModeKeys
 from tensortap.injector.host.log import Log
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.keras.backend import KerasBackend
-from tensortap.injector.keras.tree import describe
+from tensortap.injector.keras.tree import describe, is_built_in
 
 Function = Callable[..., Any]
 _PART = "activations"
@@ -60,8 +60,7 @@ class Calls:
     def _heard(self, loss: Any, values: dict[Kind, Any]) -> None:
         """Outside any step or tape, the loss of a model that has just run is a script's own evaluation."""
         scope, backend = self._scope, self._backend
-        expects = "logits" if getattr(loss, "_fn_kwargs", {}).get("from_logits") else ""
-        term = scope.term(backend, _stem(loss), values, expects)
+        term = scope.term(backend, _stem(loss), values, _expects(loss))
         if term is not None and not scope.thread.logs and backend.watches_own_loops and backend.is_watchable():
             scope.thread.inferred = False
             scope.observer.forward(backend, Log(backend.context(), terms=[term]), ModeKeys.EVAL)
@@ -71,3 +70,11 @@ def _stem(loss: Any) -> str:
     """Keras wraps a loss that is given as a name or a function."""
     name = type(loss).__name__
     return str(getattr(loss.fn, "__name__", name)) if name == "LossFunctionWrapper" else name
+
+
+def _expects(loss: Any) -> str:
+    """A function of the script's own may take either, whatever its name."""
+    if getattr(loss, "_fn_kwargs", {}).get("from_logits"):
+        return "logits"
+    function = getattr(loss, "fn", None)
+    return "probabilities" if is_built_in(function) and "crossentropy" in getattr(function, "__name__", "") else ""

@@ -43,6 +43,7 @@ def _attach(session: Session, keras: Any) -> ExitStack:
             wrap([keras.callbacks.CallbackList], f"on_{mode}_end", steps.end)
         for mode in ("train", "test"):
             wrap([keras.callbacks.CallbackList], f"on_{mode}_batch_end", functools.partial(steps.batch_end, mode))
+        wrap([keras.callbacks.CallbackList], "on_epoch_begin", steps.epoch_begin)
         if hasattr(keras.optimizers.Optimizer, "apply"):
             classes = [keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer]
             wrap(classes, "apply", optimizers.apply)

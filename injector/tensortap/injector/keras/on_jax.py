@@ -14,10 +14,12 @@ import numpy as np
 from jax.experimental import io_callback
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
+from tensortap.injector.host.arrays import sampled
 from tensortap.injector.host.log import Log
 from tensortap.injector.host.models import ByIdentity
 from tensortap.injector.host.reports import Packing, Relay, Report, Tensors
 from tensortap.injector.host.scope import Scope
+from tensortap.injector.host.summaries import Summary, is_worth_it, reduced, summarized, three_axes
 from tensortap.injector.patches import patch
 from tensortap.injector.session import Session
 
@@ -76,17 +78,19 @@ class _Backend:
         return jnp.stack([jnp.sum(jnp.square(tensor.astype(jnp.float32))) for tensor in tensors])
 
     def send(self, report: Report) -> None:
+        if not _is_on_host():
+            report = summarized(report, _summary)
         relay = Relay(report)
         packing, numbers = Packing.of(report.numbers)
 
         def open_relay(*arrays: Any) -> Any:
-            return np.array([0, *relay.open(packing.restore(_on_host(arrays)))], np.int32)
+            return np.array([0, *relay.open(packing.restore(_copies(arrays)))], np.int32)
 
         tickets = io_callback(
             open_relay, jax.ShapeDtypeStruct((1 + len(report.parts),), np.int32), *numbers, ordered=True
         )
         for index, (name, part) in enumerate(report.parts.items(), 1):
-            _send_part(relay, tickets[index], name, part())
+            _send_part(relay, tickets[index], name, part)
 
     def value_and_grad(self, original: Function) -> Function:
         @functools.wraps(original)
@@ -135,15 +139,29 @@ def make(session: Session, scope: Scope, undo: ExitStack) -> _Backend:
     return backend
 
 
-def _send_part(relay: Relay, ticket: Any, name: str, part: Tensors) -> None:
-    packing, tensors = Packing.of(part)
+def _send_part(relay: Relay, ticket: Any, name: str, part: Callable[[], Tensors]) -> None:
+    def branch() -> None:
+        packing, tensors = Packing.of(part())
 
-    def add(ticket: Any, *arrays: Any) -> None:
-        relay.add(int(np.asarray(ticket)), name, packing.restore(_on_host(arrays)))
+        def add(ticket: Any, *arrays: Any) -> None:
+            relay.add(int(np.asarray(ticket)), name, packing.restore(_copies(arrays)))
 
-    jax.lax.cond(ticket > 0, lambda: io_callback(add, None, ticket, *tensors, ordered=True), lambda: None)
+        io_callback(add, None, ticket, *tensors, ordered=True)
+
+    jax.lax.cond(ticket > 0, branch, lambda: None)
 
 
-def _on_host(arrays: Sequence[Any]) -> list[Any]:
-    """Copies, since the step's buffers are used again."""
+def _is_on_host() -> bool:
+    return bool(jax.default_backend() == "cpu")
+
+
+def _summary(tensor: Any, unit_axis: int) -> Any:
+    if not is_worth_it(tensor.dtype.name, tensor.size):
+        return tensor
+    fields = reduced(jnp, tensor.astype(jnp.float32).reshape(three_axes(tensor.shape, unit_axis)))
+    return Summary(*fields, jnp.array(tensor.shape), sampled(tensor.reshape(-1), tensor.size))
+
+
+def _copies(arrays: Sequence[Any]) -> list[Any]:
+    """The step's buffers are used again."""
     return [np.array(array) for array in arrays]

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensortap.injector.host.arrays import sampled
 from tensortap.injector.host.reports import Report, converted
 from tensortap.injector.host.scope import Scope
+from tensortap.injector.host.summaries import Summary, is_worth_it, reduced, summarized, three_axes
 from tensortap.injector.patches import patch
 from tensortap.injector.session import Session
 
@@ -24,12 +26,13 @@ class _Backend:
 
     def __init__(self, session: Session, scope: Scope) -> None:
         self._session, self._scope = session, scope
+        self._has_own_loop = False
 
     def is_watchable(self) -> bool:
         return True
 
     def refusal(self, model: Any) -> str:
-        compiled = getattr(model, "jit_compile", False) and not model.run_eagerly
+        compiled = bool(getattr(model, "_jit_compile", False) and not model.run_eagerly)
         return "torch.compile compiles the whole step, and watching Keras inside it would break its graph." * compiled
 
     def step(self, model: Any, args: tuple[Any, ...]) -> AbstractContextManager[object]:
@@ -59,23 +62,33 @@ class _Backend:
         return torch.stack([torch.linalg.vector_norm(tensor.float()) for tensor in tensors])
 
     def send(self, report: Report) -> None:
-        report.deliver(lambda tensors: converted(tensors, _to_array))
+        summarized(report, _summary).deliver(lambda tensors: converted(tensors, _to_array))
 
     def backward(self, original: Function) -> Function:
         @functools.wraps(original)
         def backward(loss: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            self._has_own_loop |= not self._session.keras_is_running
             for log in self._scope.thread.logs if loss.numel() == 1 else ():
                 log.loss = loss.detach().reshape(())
             return original(loss, *args, **kwargs)
 
         return backward
 
-    def building(self, is_symbolic: Callable[[Any], bool], original: Function) -> Function:
-        """Keras builds a model by calling its layers on stand-ins, which the PyTorch adapter would take for a step."""
+    def is_not_training(self, layer: Any, /, *args: Any, **kwargs: Any) -> bool:
+        """Whether a call is no part of a script's own loop: it builds the model, or uses one that is for `fit`."""
+        keras = sys.modules["keras"]
+        if any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten((args, kwargs))):
+            return True
+        if self._has_own_loop or kwargs.get("training") or self.refusal(layer):
+            return False
+        return getattr(layer, "compiled", False) or not (layer.built and torch.is_grad_enabled())
+
+    def hiding(self, applies: Callable[..., bool], original: Function) -> Function:
+        """Keeps calls from the PyTorch adapter, which would record the model a second time under other names."""
 
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._session.keras_is_running or not is_symbolic((args[1:], kwargs)):
+            if torch.compiler.is_compiling() or self._session.keras_is_running or not applies(*args, **kwargs):
                 return original(*args, **kwargs)
             with self._alone():
                 return original(*args, **kwargs)
@@ -93,14 +106,22 @@ class _Backend:
 
 def make(session: Session, scope: Scope, undo: ExitStack) -> _Backend:
     backend, keras = _Backend(session, scope), sys.modules["keras"]
-
-    def has_stand_ins(arguments: Any) -> bool:
-        return any(isinstance(leaf, keras.KerasTensor) for leaf in keras.tree.flatten(arguments))
-
     patch(undo, torch.Tensor, "backward", backend.backward)
-    patch(undo, keras.layers.Layer, "__call__", functools.partial(backend.building, has_stand_ins))
-    patch(undo, sys.modules["keras.src.backend"], "compute_output_spec", functools.partial(backend.building, bool))
+    patch(undo, keras.layers.Layer, "__call__", functools.partial(backend.hiding, backend.is_not_training))
+    always = functools.partial(backend.hiding, lambda *args, **kwargs: True)
+    patch(undo, sys.modules["keras.src.backend"], "compute_output_spec", always)
     return backend
+
+
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _summary(tensor: torch.Tensor, unit_axis: int) -> Any:
+    if _is_on_host(tensor) or not is_worth_it(str(tensor.dtype).removeprefix("torch."), tensor.numel()):
+        return tensor
+    fields = reduced(torch, tensor.float().reshape(three_axes(tensor.shape, unit_axis)))
+    return Summary(*fields, torch.tensor(tensor.shape), sampled(tensor.reshape(-1), tensor.numel()))
 
 
 def _to_array(tensor: torch.Tensor) -> Any:

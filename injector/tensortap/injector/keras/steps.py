@@ -15,12 +15,15 @@ from tensortap.injector.keras.tree import describe
 
 Function = Callable[..., Any]
 MODES = {"train": ModeKeys.TRAIN, "test": ModeKeys.EVAL, "predict": ModeKeys.PREDICT}
+#: In calls of the step function. The ends of shorter epochs come too often to keep each in case it is the last.
+_LONG_EPOCH = 16
 _PART, _MARK = "Keras's steps", "_tensortap"
 
 
 class Steps:
     def __init__(self, scope: Scope, backend: KerasBackend) -> None:
         self._scope, self._backend = scope, backend
+        self._is_last_epoch = False
 
     def make_function(self, mode: str, original: Function) -> Function:
         @functools.wraps(original)
@@ -35,17 +38,44 @@ class Steps:
         def on_batch_end(callbacks: Any, /, batch: Any, logs: Any = None) -> Any:
             if logs and not self._backend.refusal(callbacks.model):
                 self._scope.guard("metrics", lambda: self._scope.observer.metrics(MODES[mode], _numbers(logs)))
+            if mode == "train":
+                self._scope.guard(_PART, self._look_ahead, callbacks, batch + 1)
             return original(callbacks, batch, logs)
 
         return on_batch_end
 
+    def epoch_begin(self, original: Function) -> Function:
+        def begin(callbacks: Any, epoch: int) -> None:
+            self._is_last_epoch = epoch + 1 >= ((getattr(callbacks, "params", None) or {}).get("epochs") or 0)
+            self._look_ahead(callbacks, 0)
+
+        @functools.wraps(original)
+        def on_epoch_begin(callbacks: Any, /, epoch: Any, logs: Any = None) -> Any:
+            self._scope.guard(_PART, begin, callbacks, epoch)
+            return original(callbacks, epoch, logs)
+
+        return on_epoch_begin
+
     def end(self, original: Function) -> Function:
+        def commit() -> None:
+            receivers = self._scope.observer.receivers
+            receivers.run(receivers.commit)
+            receivers.training.last_step.is_near = None
+
         @functools.wraps(original)
         def on_end(*args: Any, **kwargs: Any) -> Any:
-            self._scope.guard(_PART, lambda: (receivers := self._scope.observer.receivers).run(receivers.commit))
+            self._scope.guard(_PART, commit)
             return original(*args, **kwargs)
 
         return on_end
+
+    def _look_ahead(self, callbacks: Any, done: int) -> None:
+        """Tells whether `fit` may end with its next call of the step function. Early stopping ends it with an epoch."""
+        steps, is_near = (getattr(callbacks, "params", None) or {}).get("steps"), None
+        if steps and done < steps and not self._backend.refusal(callbacks.model):
+            at_once = int(getattr(callbacks.model, "steps_per_execution", None) or 1)
+            is_near = done + at_once >= steps and (self._is_last_epoch or steps >= _LONG_EPOCH * at_once)
+        self._scope.observer.receivers.training.last_step.is_near = is_near
 
     def _watch(self, model: Any, mode: str) -> None:
         """The wrappers go on the instance, since a subclass may have steps of its own. Keras saves no functions."""

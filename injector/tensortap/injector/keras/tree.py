@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,16 @@ from tensortap.injector.host.models import Described, numbered
 #: Activation functions, under the names that rules know their layers by.
 _ACTIVATIONS = {"relu": "ReLU", "relu6": "ReLU6", "elu": "ELU", "selu": "SELU", "gelu": "GELU", "silu": "SiLU"}
 _NOT_PARTS = {"InputLayer", "Metric"}
+#: Keras's layers that run the script's functions.
+_WRAPPERS = re.compile("Lambda|Functional|^Model$|ModuleWrapper|axLayer|TFSMLayer")
 
 
 def describe(top: Any) -> Iterator[Described]:
     seen = {id(top)}
 
     def walk(layer: Any, path: str) -> Iterator[Described]:
-        yield Described(path, layer, type(layer).__name__, _variables(layer), _activation(layer), _unit_axis(layer))
+        facts = _activation(layer), _unit_axis(layer), _is_plain(layer), _drops(layer)
+        yield Described(path, layer, type(layer).__name__, _variables(layer), *facts)
         for name, child in _children(layer).items():
             if id(child) not in seen:
                 seen.add(id(child))
@@ -62,7 +66,7 @@ def _variables(layer: Any) -> dict[str, Sequence[Any]]:
 def _activation(layer: Any) -> str:
     """A recurrent layer's activation is used inside it, and is not the last thing applied."""
     name = getattr(vars(layer).get("activation"), "__name__", "linear")
-    if name == "linear" or hasattr(layer, "state_size") or not type(layer).__module__.startswith(("keras", "tf_keras")):
+    if name == "linear" or hasattr(layer, "state_size") or not is_built_in(type(layer)):
         return ""
     return _ACTIVATIONS.get(name) or name.title().replace("_", "").replace("Relu", "ReLU")
 
@@ -72,3 +76,21 @@ def _unit_axis(layer: Any) -> int | None:
     if data_format is None:
         return -1 if hasattr(layer, "units") else None
     return 1 if data_format == "channels_first" else -1
+
+
+def is_built_in(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
+
+
+def _is_plain(layer: Any) -> bool:
+    return all(
+        is_built_in(type(part))
+        and not _WRAPPERS.search(type(part).__name__)
+        and is_built_in(vars(part).get("activation") or type(part))
+        for part in layer._flatten_layers()
+    )
+
+
+def _drops(layer: Any) -> float:
+    rate = vars(layer).get("rate")
+    return float(rate) if type(layer).__name__ == "Dropout" and isinstance(rate, int | float) else 0.0

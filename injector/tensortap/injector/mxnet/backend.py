@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
-from tensortap.injector.host.arrays import Rows
+from tensortap.injector.host.arrays import Rows, sampled
 from tensortap.injector.host.reports import Report, converted
+from tensortap.injector.host.summaries import Summary, is_worth_it, reduced, summarized, three_axes
+from tensortap.injector.mxnet.replay import Replayed
 
 
 class MXNetBackend:
@@ -45,8 +48,23 @@ class MXNetBackend:
         return mx.nd.multi_sum_sq(*arrays, num_arrays=len(arrays)) if arrays else None
 
     def send(self, report: Report) -> None:
-        report.deliver(lambda tensors: converted(tensors, _to_array))
+        summarized(report, _summary).deliver(lambda tensors: converted(tensors, _to_array))
+
+
+def _is_on_host(array: Any) -> bool:
+    return bool(array.context.device_type.startswith("cpu"))
+
+
+def _summary(value: Any, unit_axis: int) -> Any:
+    array = value.array if isinstance(value, Replayed) else value
+    if _is_on_host(array) or array.stype != "default" or not is_worth_it(np.dtype(array.dtype).name, array.size):
+        return array
+    with mx.util.np_shape(True), array.context:
+        x = array.as_np_ndarray()
+        fields = reduced(mx.np, x.astype("float32", copy=False).reshape(three_axes(x.shape, unit_axis)))
+        return Summary(*fields, np.array(x.shape), sampled(x.reshape(-1), x.size))
 
 
 def _to_array(value: Any) -> Any:
+    value = value.array if isinstance(value, Replayed) else value
     return value.asnumpy() if hasattr(value, "asnumpy") else value

@@ -146,4 +146,6 @@ class Blocks:
 def _expects(loss: Any) -> str:
     if isinstance(loss, mx.gluon.loss.SoftmaxCrossEntropyLoss):
         return "log-probabilities" if loss._from_logits else "logits"
-    return "logits" if isinstance(loss, mx.gluon.loss.SigmoidBinaryCrossEntropyLoss) and not loss._from_sigmoid else ""
+    if isinstance(loss, mx.gluon.loss.SigmoidBinaryCrossEntropyLoss):
+        return "probabilities" if loss._from_sigmoid else "logits"
+    return ""

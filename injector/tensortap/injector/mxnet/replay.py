@@ -31,7 +31,7 @@ class Graph:
     def crossings(self, block: Any, inputs: list[Any]) -> list[Crossing]:
         """Those of one call, with tensors that are computed when the first of them is read."""
         run = _Run(self, block, dict(zip(self._data, inputs, strict=False)))
-        results = {key: _Result(run, place) for key, place in self._places.items()}
+        results = {key: Replayed(run, place) for key, place in self._places.items()}
         return [
             Crossing(one.layer, one.is_output, [results[id(s)] for s in one.tensors if id(s) in results], None, True)
             for one in self._crossings
@@ -60,12 +60,13 @@ class _Run:
         return outputs if isinstance(outputs, list) else [outputs]
 
 
-class _Result:
+class Replayed:
     def __init__(self, run: _Run, place: int) -> None:
         self._run, self._place = run, place
 
-    def asnumpy(self) -> Any:
-        return self._run.outputs[self._place].asnumpy()
+    @property
+    def array(self) -> Any:
+        return self._run.outputs[self._place]
 
 
 def _make_repeatable(node: dict[str, Any]) -> bool:

@@ -61,7 +61,7 @@ class Training:
         layers = filter(None, map(observer.models.layer, called))
         self._models = list(dict.fromkeys(layer.model for layer in layers)) or self._models
         variables = [parameter.variable() for model in self._models for parameter in model.parameters]
-        reached = [v for v in variables if v is not None and v._grad and any(data._fresh_grad for data in v._data)]
+        reached = [v for v in variables if v is not None and v._grad and _is_reached(v)]
         if reached:
             means = [self._backend.mean(head) for head in tensors_in(self._backend, heads)]
             loss = np.asarray(sum(means) / len(reached[0]._data))
@@ -72,13 +72,17 @@ class Training:
         update = Update(
             trainer,
             type(optimizer).__name__,
-            [(_gradient(v, is_reduced), v) for v in trainer._params if v._grad],
+            [(_gradient(v, is_reduced) if _is_reached(v) else None, v) for v in trainer._params if v._grad],
             rate=np.asarray(_rate(optimizer)),
             settings=lambda: {name: vars(optimizer)[key] for key, name in _SETTINGS.items() if key in vars(optimizer)},
             state=lambda: _state(trainer),
         )
         self._scope.observer.before_update(self._backend, update)
         return update
+
+
+def _is_reached(parameter: Any) -> bool:
+    return any(data._fresh_grad for data in parameter._data)
 
 
 def _gradient(parameter: Any, is_reduced: bool) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,10 @@ _ACTIVATIONS = {"relu": "ReLU", "sigmoid": "Sigmoid", "tanh": "Tanh", "softrelu"
 def describe(block: Any, path: str = "") -> Iterator[Described]:
     variables = {key: [parameter] for key, parameter in block._reg_params.items() if parameter._differentiable}
     activation = _ACTIVATIONS.get(getattr(block, "_act_type", ""), "")
-    yield Described(path, block, type(block).__name__, variables, activation, _unit_axis(block))
+    drops = block._rate if type(block).__name__ == "Dropout" and not getattr(block, "_axes", True) else 0.0
+    yield Described(
+        path, block, type(block).__name__, variables, activation, _unit_axis(block), _is_plain(block), drops
+    )
     for name, child in block._children.items():
         yield from describe(child, f"{path}.{name}" if path else name)
 
@@ -24,3 +28,8 @@ def _unit_axis(block: Any) -> int | None:
     if settings.get("layout"):
         return int(settings["layout"].find("C"))
     return -1 if hasattr(block, "_units") else None
+
+
+def _is_plain(block: Any) -> bool:
+    is_built_in = type(block).__module__.startswith("mxnet.") and not re.search("Lambda|Symbol", type(block).__name__)
+    return is_built_in and all(map(_is_plain, block._children.values()))

@@ -15,7 +15,8 @@ from tensorflow.python.saved_model import save_context
 from tensortap.injector.host.arrays import Rows
 from tensortap.injector.host.reports import Report, converted
 from tensortap.injector.host.scope import Scope
-from tensortap.injector.tensorflow import graphs, xla
+from tensortap.injector.host.summaries import summarized
+from tensortap.injector.tensorflow import graphs, summaries, xla
 
 
 class TensorFlowBackend:
@@ -63,13 +64,16 @@ class TensorFlowBackend:
         gap = self._scope.observer.recorder.gap
         with record.stop_recording():
             if tf.executing_eagerly():
-                report.deliver(lambda tensors: converted(tensors, graphs.to_array))
+                self._summarized(report).deliver(lambda tensors: converted(tensors, graphs.to_array))
             elif _is_being_vectorized():
                 gap("Steps inside tf.vectorized_map", "A callback there would stop it from being vectorized.")
             elif not xla.is_compiling():
-                graphs.send(report)
+                graphs.send(self._summarized(graphs.leaving_fusions_alone(report)))
             elif not xla.lift(report):
                 gap("Steps inside a loop or a branch that XLA compiles", "Their tensors cannot leave it.")
+
+    def _summarized(self, report: Report) -> Report:
+        return report if summaries.is_on_host() else summarized(report, summaries.summary, self.replica()[1])
 
 
 def _is_being_vectorized() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensortap.injector.host.reports import ACTIVATIONS, Packing, Relay, Report, Tensors
+from tensortap.injector.host.reports import ACTIVATIONS, Packing, Relay, Report, Tensors, converted
 from tensortap.injector.tensorflow.recompute import Recomputer
 
 #: The attribute of a graph that holds the end of its latest report.
@@ -21,6 +21,14 @@ _LATEST = "_tensortap_latest"
 def to_array(value: Any) -> Any:
     """With no copy, for a tensor on the CPU. TensorFlow does not write to memory that is still referred to."""
     return np.asarray(value._numpy() if hasattr(value, "_numpy") else value)
+
+
+def leaving_fusions_alone(report: Report) -> Report:
+    if (part := report.parts.get(ACTIVATIONS)) is None:
+        return report
+    graph = tf.compat.v1.get_default_graph()
+    parts = {**report.parts, ACTIVATIONS: lambda: converted(part(), Recomputer(graph).copy)}
+    return Report(report.receiver, report.numbers, parts)
 
 
 def send(report: Report) -> None:
@@ -41,8 +49,6 @@ def send(report: Report) -> None:
 
 
 def _send_part(relay: Relay, ticket: Any, name: str, part: Callable[[], Tensors]) -> Any:
-    recomputer = Recomputer(tf.compat.v1.get_default_graph())
-
     def branch() -> Any:
         packing, tensors = Packing.of(part())
 
@@ -50,7 +56,6 @@ def _send_part(relay: Relay, ticket: Any, name: str, part: Callable[[], Tensors]
             relay.add(int(ticket), name, packing.restore([np.asarray(array) for array in arrays]))
             return ticket
 
-        inputs = map(recomputer.copy, tensors) if name == ACTIVATIONS else tensors
-        return tf.ensure_shape(tf.numpy_function(add, [ticket, *inputs], tf.int32), [])
+        return tf.ensure_shape(tf.numpy_function(add, [ticket, *tensors], tf.int32), [])
 
     return tf.cond(ticket > 0, branch, lambda: ticket)

@@ -10,7 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-_READS_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+from tensortap.injector.tensorflow.operations import readers
+
 #: The longest chain that is computed again. No fusion spans more operations.
 _DEEPEST = 48
 
@@ -41,9 +42,5 @@ def _may_be_fused(tensor: Any) -> bool:
     calls_a_function = any(attribute.type in ("func", "list(func)") for attribute in operation.op_def.attr)
     if operation.op_def.is_stateful or calls_a_function or operation.type.startswith("Placeholder"):
         return False
-    readers = [
-        reader
-        for reader in tensor.consumers()
-        if reader.type not in _READS_NO_VALUES and "tensortap" not in reader.name
-    ]
-    return len(readers) <= 1 or operation.type == "Const"
+    others = [reader for reader in readers(tensor) if "tensortap" not in reader.name]
+    return len(others) <= 1 or operation.type == "Const"

@@ -9,20 +9,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.ops import gradients_util
 
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
 from tensortap.injector.host.arrays import Rows, widened
-from tensortap.injector.host.log import Log
+from tensortap.injector.host.log import Crossing, Log, Term
+from tensortap.injector.host.models import Described, Named
 from tensortap.injector.host.observer import Update
-from tensortap.injector.host.reports import ACTIVATIONS, WEIGHTS, Report
+from tensortap.injector.host.reports import ACTIVATIONS, STATE, WEIGHTS, Report
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.patches import patch
-from tensortap.injector.tensorflow.train_ops import Gradients, TrainOp, train_ops
+from tensortap.injector.tensorflow.train_ops import Gradients, TrainOp, evaluated_losses, train_ops
 
 Function = Callable[..., Any]
 _PART = "sessions"
@@ -36,23 +39,23 @@ def install(undo: ExitStack, scope: Scope) -> None:
     patch(undo, BaseSession, "run", sessions.run)
 
 
+class _Run(NamedTuple):
+    """The updates that a run makes or, if it makes none, the losses that it evaluates."""
+
+    updates: list[TrainOp]
+    losses: list[Any]
+
+
 class _Graph:
     def __init__(self) -> None:
         self.gradients: list[Gradients] = []
-        self.runs: dict[tuple[frozenset[Any], frozenset[Any]], list[TrainOp]] = {}
-
-
-class _Named:
-    """Stands for a variable, or an optimizer, in all graphs: an Estimator builds a new one for each call of `train`."""
-
-    def __init__(self, name: str, shape: Sequence[int]) -> None:
-        self.name, self.shape = name, shape
+        self.runs: dict[tuple[frozenset[Any], frozenset[Any]], _Run] = {}
 
 
 class _Fetched:
     """The back end for arrays that a run has returned. `weights` reads the variables, once, if they are asked for."""
 
-    def __init__(self, weights: Callable[[], dict[_Named, Any]]) -> None:
+    def __init__(self, weights: Callable[[], dict[Named, Any]]) -> None:
         self._weights = functools.cache(weights)
 
     def context(self) -> None:
@@ -72,7 +75,7 @@ class _Fetched:
         return np.mean(tensor)
 
     def rows(self, tensor: Any) -> Any:
-        return None
+        return np.asarray(len(tensor)) if tensor.ndim else None
 
     def energies(self, tensors: Sequence[Any]) -> Any:
         return np.array([np.einsum("i,i->", flat := widened(tensor).reshape(-1), flat) for tensor in tensors])
@@ -84,7 +87,9 @@ class _Fetched:
 class _Sessions:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._names: dict[Any, _Named] = {}
+        self._names: dict[Any, Named] = {}
+        self._top = Named("Graph")
+        self._layers: dict[str, Described] = {}
 
     def gradients(self, original: Function) -> Function:
         @functools.wraps(original)
@@ -105,50 +110,105 @@ class _Sessions:
 
         @functools.wraps(original)
         def run(session: Any, /, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+            def fetch(*more: Any) -> Any:
+                return original(session, [fetches, *more], feed_dict, *args, **kwargs)
+
             kept = getattr(session.graph, _KEPT, None)
-            updates = kept and scope.guard(_PART, _updates_in, session.graph, kept, fetches, feed_dict)
-            if not updates:
-                return original(session, fetches, feed_dict, *args, **kwargs)
-            variables = {self._named(v.name, v.shape): v for one in updates for v in one.variables}
-
-            def weights() -> dict[_Named, Any]:
-                return dict(zip(variables, original(session, list(variables.values())), strict=True))
-
-            before = scope.guard(_PART, self._weights_if_due, weights) or {}
-            result, fetched = original(session, [fetches, [one.fetches for one in updates]], feed_dict, *args, **kwargs)
-            for update, values in zip(updates, fetched, strict=True):
-                scope.guard(_PART, self._report, update, values, _Fetched(before.copy), _Fetched(weights))
-            return result
+            plan = kept and scope.guard(_PART, _plan, session.graph, kept, fetches, feed_dict)
+            if plan and plan.updates:
+                return self._train(plan.updates, fetch, functools.partial(original, session))
+            if plan and plan.losses:
+                result, losses = fetch(plan.losses)
+                log = Log(None, loss=_total(losses))
+                scope.guard(_PART, scope.observer.forward, _Fetched(dict), log, ModeKeys.EVAL)
+                return result
+            if _evaluates_an_estimator(session.graph):
+                reason = "An Estimator evaluates in a graph of its own, in which the loss cannot be told from the rest."
+                scope.observer.recorder.gap("Evaluation", reason)
+            return original(session, fetches, feed_dict, *args, **kwargs)
 
         return run
 
-    def _weights_if_due(self, weights: Callable[[], dict[_Named, Any]]) -> dict[_Named, Any]:
-        receivers = self._scope.observer.receivers
-        return weights() if WEIGHTS in receivers.parts.due(receivers.training.rounds.expect(None, 0)[1]) else {}
+    def _train(self, updates: list[TrainOp], fetch: Function, read: Function) -> Any:
+        """Every run has the same fetches. A session compiles each set anew, with its own state for any functions."""
+        scope = self._scope
 
-    def _report(self, train_op: TrainOp, values: dict[str, Any], before: _Fetched, after: _Fetched) -> None:
-        observer = self._scope.observer
+        def values_of(variables: list[Any]) -> dict[Named, Any]:
+            return dict(zip(map(self._variable, variables), read(variables) if variables else [], strict=True))
+
+        def due() -> dict[Named, Any]:
+            parts = scope.observer.receivers.run(scope.observer.receivers.training.parts_due, None, 0) or ()
+            slots = [slot for one in updates for _, _, slot in one.state] if STATE in parts else []
+            return values_of(weights + slots if WEIGHTS in parts else slots)
+
+        weights = [variable for one in updates for variable in one.variables]
+        before = _Fetched((scope.guard(_PART, due) or {}).copy)
+        result, fetched = fetch([[one.fetches, one.network.fetches] for one in updates])
+        for update, values in zip(updates, fetched, strict=True):
+            scope.guard(_PART, self._report, update, *values, before, _Fetched(lambda: values_of(weights)))
+        return result
+
+    def _report(
+        self, train_op: TrainOp, values: dict[str, Any], activations: list[Any], before: _Fetched, after: _Fetched
+    ) -> None:
+        observer, log = self._scope.observer, self._log(train_op, *activations)
         if observer.receivers.parts.ever_due(ACTIVATIONS):
-            observer.recorder.gap("Activations and evaluation", "A session's graph has no layers and no modes.")
-        variables = [self._named(variable.name, variable.shape) for variable in train_op.variables]
+            observer.recorder.gap(
+                "Some activations",
+                "A session's graph has no layers, so only its dense and convolution operations are followed.",
+            )
+        variables = list(map(self._variable, train_op.variables))
         pairs = list(zip(values["gradients"], variables, strict=True))
-        loss = np.asarray(sum(np.sum(part) for part in values["losses"])) if values["losses"] else None
         optimizer = self._named(" ".join([train_op.kind, *(variable.name for variable in variables)]), ())
         update = Update(optimizer, train_op.kind, pairs, next(iter(values["rate"]), None))
-        observer.backward(before, Log(None), loss, pairs)
+        update.state = lambda: [(self._variable(v), key, self._variable(slot)) for v, key, slot in train_op.state]
+        observer.backward(before, log, _total(values["losses"]) if values["losses"] else None, pairs)
         observer.before_update(before, update)
         observer.after_update(after, update)
 
-    def _named(self, name: str, shape: Any) -> _Named:
+    def _log(self, train_op: TrainOp, inputs: Any, layers: Any, outputs: Any, terms: Mapping[str, Any]) -> Log:
+        log, known = Log(None), len(self._layers)
+        log.crossings.append(Crossing(self._top, False, inputs, self._describe))
+        for layer, tensors in zip(train_op.network.layers, layers, strict=True):
+            if layer.name not in self._layers:
+                variables = {variable.op.name: [self._variable(variable)] for variable in layer.variables}
+                facts = layer.type, variables, layer.activation, layer.unit_axis
+                self._layers[layer.name] = Described(layer.name, Named(layer.name), *facts, is_plain=True)
+            named = self._layers[layer.name].layer
+            log.crossings += [Crossing(named, False, tensors[0], None), Crossing(named, True, tensors[1], None)]
+        log.crossings.append(Crossing(self._top, True, outputs, self._describe))
+        kinds = Kind.LOSS, Kind.PREDICTION, Kind.LABEL
+        log.terms = [Term(stem, dict(zip(kinds, term, strict=True)), "logits") for stem, term in terms.items()]
+        if len(self._layers) > known:
+            self._scope.observer.models.refresh()
+        return log
+
+    def _describe(self, top: Named) -> Iterator[Described]:
+        yield Described("", top, top.name, {})
+        yield from self._layers.values()
+
+    def _variable(self, variable: Any) -> Named:
+        return self._named(variable.name, variable.shape)
+
+    def _named(self, name: str, shape: Any) -> Named:
         key = name, tuple(shape)
-        return self._names.get(key) or self._names.setdefault(key, _Named(*key))
+        return self._names.get(key) or self._names.setdefault(key, Named(*key))
 
 
-def _updates_in(graph: Any, kept: _Graph, fetches: Any, feeds: Any) -> list[TrainOp]:
+def _plan(graph: Any, kept: _Graph, fetches: Any, feeds: Any) -> _Run:
     run = frozenset(_elements(graph, fetches)), frozenset(_elements(graph, list(feeds or ())))
     if run not in kept.runs:
-        kept.runs[run] = train_ops(graph, kept.gradients, *run)
+        updates = train_ops(graph, kept.gradients, *run)
+        kept.runs[run] = _Run(updates, [] if updates else evaluated_losses(graph, kept.gradients, *run))
     return kept.runs[run]
+
+
+def _total(losses: list[Any]) -> Any:
+    return np.asarray(sum(np.sum(part) for part in losses))
+
+
+def _evaluates_an_estimator(graph: Any) -> bool:
+    return bool(graph.get_collection(tf.compat.v1.GraphKeys.EVAL_STEP))
 
 
 def _elements(graph: Any, item: Any) -> Iterator[Any]:

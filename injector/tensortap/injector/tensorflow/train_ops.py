@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from tensortap.injector.tensorflow.graph_layers import Network, network_of
+from tensortap.injector.tensorflow.operations import needed, source
 
 _WRITES = re.compile(r"Apply|Assign|Scatter(?!Nd$)")
 _OPTIMIZER = re.compile(r"Apply(\w+)")
@@ -20,22 +23,27 @@ class Gradients(NamedTuple):
 
 
 class TrainOp(NamedTuple):
-    """`fetches` has lists of `gradients`, one for each variable, of `losses`, and of at most one `rate`."""
+    """`fetches` has lists of `gradients`, one for each variable, of `losses`, and of at most one `rate`.
+
+    `state` has (variable, key, slot) for the optimizer's slots.
+    """
 
     kind: str
     variables: list[Any]
     fetches: dict[str, list[Any]]
+    network: Network
+    state: list[tuple[Any, str, Any]]
 
 
 def train_ops(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Set[Any]) -> list[TrainOp]:
-    running = _needed(fetches, fed)
+    running = needed(fetches, fed)
     variables = {v.op: v for v in graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)}
-    writes = {_source(op.inputs[0]): op for op in running if op.inputs and _WRITES.search(op.type)}
+    writes = {source(op.inputs[0]): op for op in running if op.inputs and _WRITES.search(op.type)}
     found = []
     for gradients in known:
         pairs = []
-        for gradient, source in gradients.pairs:
-            variable = source if isinstance(source, tf.Variable) else variables.get(_source(source))
+        for gradient, wrt in gradients.pairs:
+            variable = wrt if isinstance(wrt, tf.Variable) else variables.get(source(wrt))
             parts = [gradient.indices, gradient.values] if isinstance(gradient, tf.IndexedSlices) else [gradient]
             if gradient is None or variable is None or variable.op not in writes:
                 continue
@@ -48,36 +56,46 @@ def train_ops(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Se
             for name in ("losses", "rate"):
                 wanted[name] = wanted[name] if _cost_nothing(graph, wanted[name], running, fed) else []
             kind = appliers[0].type.partition("Apply")[2] if appliers else ""
-            found.append(TrainOp(kind, [variable for _, variable in pairs], wanted))
+            trained = [variable for _, variable in pairs]
+            network = network_of(gradients.losses, {v.op: v for v in trained}, running, fed)
+            written = {*writes, *(source(tensor) for op in appliers for tensor in op.inputs)}
+            slots = [variables[op] for op in written if op in variables]
+            found.append(TrainOp(kind, trained, wanted, network, _state(trained, slots)))
     return found
 
 
-def _needed(fetches: Iterable[Any], fed: Set[Any]) -> set[Any]:
-    """The operations that a run executes."""
-    needed: set[Any] = set()
-    pending = list(fetches)
-    while pending:
-        item = pending.pop()
-        if item not in fed and (op := item if isinstance(item, tf.Operation) else item.op) not in needed:
-            needed.add(op)
-            pending += [*op.inputs, *op.control_inputs]
-    return needed
+def evaluated_losses(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Set[Any]) -> list[Any]:
+    """A loss that the graph can train on, if this run computes it and none of its gradients."""
+    running = needed(fetches, fed)
+    for gradients in known:
+        trains = any(
+            isinstance(wrt, tf.Variable) or "Var" in getattr(source(wrt), "type", "") for _, wrt in gradients.pairs
+        )
+        backward = any(getattr(gradient, "op", None) in running for gradient, _ in gradients.pairs)
+        computed = all(isinstance(loss, tf.Tensor) and loss.op in running for loss in gradients.losses)
+        if trains and computed and not backward and _cost_nothing(graph, gradients.losses, running, fed):
+            return gradients.losses
+    return []
+
+
+def _state(trained: list[Any], written: list[Any]) -> list[tuple[Any, str, Any]]:
+    """A slot is named after its variable: `dense/kernel/Adam`, or `training/Adam/dense/kernel/m`."""
+    by_name, state = {variable.op.name: variable for variable in trained}, []
+    for slot in sorted(written, key=lambda slot: str(slot.op.name)):
+        *scopes, key = slot.op.name.split("/")
+        owners = (by_name.get("/".join(scopes[start:])) for start in range(len(scopes)))
+        owner = next((one for one in owners if one is not None), None)
+        if owner is not None and slot.op.name not in by_name:
+            state.append((owner, key, slot))
+    return state
 
 
 def _cost_nothing(graph: Any, tensors: list[Any], running: Set[Any], fed: Set[Any]) -> bool:
     """Whether fetching these too needs no further feed, draws no random number and changes no state."""
     if not all(isinstance(tensor, tf.Tensor) and graph.is_fetchable(tensor.op) for tensor in tensors):
         return False
-    added = _needed((tensor for tensor in tensors if tensor.op not in running), fed) - running
+    added = needed((tensor for tensor in tensors if tensor.op not in running), fed) - running
     return not any(op.type == "Placeholder" or (op.op_def.is_stateful and op.type != "ReadVariableOp") for op in added)
-
-
-def _source(tensor: Any) -> Any:
-    """The variable's operation, behind a read of it."""
-    op = getattr(tensor, "op", None)
-    while op is not None and op.type in ("Identity", "ReadVariableOp", "Switch", "RefSwitch"):
-        op = op.inputs[0].op
-    return op
 
 
 def _rates(op: Any) -> list[Any]:

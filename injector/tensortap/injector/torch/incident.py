@@ -6,17 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from tensortap.core.kinds import Kind, TensorInfo
-from tensortap.injector.console import say
+from tensortap.injector.incidents import Incident, Place
 from tensortap.injector.recording.recorder import Recorder
-from tensortap.injector.recording.selection import ALWAYS
 from tensortap.injector.torch import discovery
 from tensortap.injector.torch.blame import Verdict
 from tensortap.injector.torch.models import Model, Parameter
 from tensortap.injector.torch.ops import TorchOps
 from tensortap.injector.torch.trees import tensors_in
 
-_PART_BYTES = 64 << 20
 Named = Iterator[tuple[str, torch.Tensor]]
 
 
@@ -43,27 +40,10 @@ def save_incident(
         missing["batch"] = "No call of a model was seen."
     else:
         tensors += _batch(verdict)
-    recorder.note(
-        "incident",
-        step=step,
-        saved_at=saved_at,
-        stage=verdict.stage,
-        exact=verdict.exact,
-        model=layer.model.name if layer else "",
-        layer=layer.stem if layer else "",
-        layer_type=layer.type if layer else "",
-        called=calls[0].layer.stem if calls else "",
-        missing=missing,
-        facts=verdict.facts,
-    )
-    say(f"training went non-finite at step {step}, in the {verdict.stage} stage{f' of {layer.stem}' if layer else ''}.")
-    draft, size = recorder.draft(ALWAYS, ops), 0
-    for name, tensor in tensors:
-        draft.add(recorder.selection.slot(TensorInfo(f"incident/{name}", Kind.INCIDENT)), tensor)
-        if (size := size + tensor.numel() * tensor.element_size()) >= _PART_BYTES:
-            recorder.amend(saved_at, draft, ops)
-            draft, size = recorder.draft(ALWAYS, ops), 0
-    recorder.amend(saved_at, draft, ops)
+    place = Place(layer.model.name, layer.stem, layer.type) if layer else Place()
+    called = calls[0].layer.stem if calls else ""
+    incident = Incident(step, saved_at, verdict.stage, verdict.exact, place, called, missing, verdict.facts)
+    incident.write(recorder, ops, tensors)
 
 
 def _state(model: Model, weights: Mapping[Parameter, torch.Tensor]) -> Named:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from tensortap.trials.rules.builtin.record import record_of
 from tensortap.trials.rules.builtin.words import counted, listed
@@ -72,6 +73,9 @@ def optimizer_never_steps(trial: Trial) -> Iterator[Finding]:
 def training_in_eval_mode(trial: Trial) -> Iterator[Finding]:
     """A model with dropout or batch norm is trained in eval mode."""
     record = record_of(trial)
+    if any("inference_mode" in event["events"] for event in trial.events("probes")):
+        yield from map(_in_inference_mode, record.facts("inference_mode"))
+        return
     for model, event in {event["model"]: event for event in record.facts("eval_mode")}.items():
         step = event["step"]
         effects = [f"{counted(event['dropout'], 'dropout layer')} dropped nothing"] * bool(event["dropout"])
@@ -92,3 +96,14 @@ def training_in_eval_mode(trial: Trial) -> Iterator[Finding]:
             model,
             "note" if frozen or fleeting else "warning",
         )
+
+
+def _in_inference_mode(event: dict[str, Any]) -> Finding:
+    """Keras and Gluon choose the mode at each call."""
+    return Finding(
+        f"{event['model']} is trained in inference mode from step {event['step']}: "
+        f"{counted(event['dropout'], 'dropout layer')} dropped nothing ({listed(event['layers'], event['dropout'])}).",
+        "In Keras, call the model with training=True. In Gluon, leave train_mode on in autograd.record().",
+        event["step"],
+        event["model"],
+    )

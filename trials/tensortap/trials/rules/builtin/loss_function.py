@@ -58,10 +58,21 @@ def softmax_before_loss(trial: Trial) -> Iterator[Finding]:
 
 @rule(needs.LOSSES)
 def logits_to_nll_loss(trial: Trial) -> Iterator[Finding]:
-    """A loss that expects log-probabilities is given raw scores, and so has no lower bound."""
+    """A loss that expects probabilities, or their logarithms, is given raw scores."""
     record = record_of(trial)
     for event in record.facts("loss_input"):
         curve = record.curve_at(event["step"])
+        if event["expects"] == "probabilities":
+            squash = "sigmoid" if event["loss"] == "binary cross entropy" else "softmax"
+            yield Finding(
+                f"A {event['loss']} loss that expects probabilities is given raw scores. Those outside 0 to 1 are "
+                f"clipped or make a NaN, so they get no useful gradient.{record.course_at(event['step'])}",
+                f"Tell the loss that it gets logits, as from_logits=True does, or end the model with a {squash}.",
+                event["step"],
+                event["model"],
+                "error",
+            )
+            return
         is_nll = event["expects"] == "log-probabilities"
         raw = event["given"] == "logits" or (event["given"] == "unknown" and not _judged_by_values(record, event))
         if is_nll and raw and curve and not curve.contested and curve.end < min(0, curve.start):

@@ -56,6 +56,8 @@ def non_finite(trial: Trial) -> Iterator[Finding]:
         message += f" The place is the nearest that could be told. {incident.facts.get('no_replay', '')}".rstrip()
     if not incident.missing:
         fix += " create_trial(path).incident() has the batch, weights and RNG state to run the step again."
+    elif incident.missing.keys() == {"rng"}:
+        fix += " create_trial(path).incident() has the step's batch and weights."
     yield Finding(message, fix, incident.step, where, "error")
 
 

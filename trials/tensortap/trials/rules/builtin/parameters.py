@@ -56,7 +56,12 @@ def parameters_without_gradient(trial: Trial) -> Iterator[Finding]:
         if not event["count"]:
             continue
         names, steps = listed(event["parameters"], event["count"]), record.stop - event["step"]
-        if event["count"] == event["total"]:
+        if not record.is_pytorch:
+            fix = (
+                "Check that the model calls these layers, and that no stop_gradient, NumPy call or cast to integers "
+                "lies between them and the loss. If they are meant to be idle, remove them or freeze them."
+            )
+        elif event["count"] == event["total"]:
             fix = (
                 "Call backward() on a loss that is connected to the model: detach(), item(), no_grad() or a new "
                 "tensor cuts it off. Check also that the optimizer was built from the model that is called."

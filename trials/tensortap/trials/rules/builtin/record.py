@@ -47,6 +47,11 @@ class Record:
         self._samples: dict[tuple[str, str, str | None], Samples] = {}
         self._shapes: dict[str, tuple[int, ...] | None] = {}
 
+    @cached_property
+    def is_pytorch(self) -> bool:
+        """Whether a fix may name PyTorch's functions."""
+        return {"keras", "torch"}.intersection(self.trial.metadata.get("versions", ())) == {"torch"}
+
     def of_kind(self, *kinds: Kind) -> list[TensorInfo]:
         return [info for info in self.tensors if info.kind in kinds]
 

@@ -1,0 +1,113 @@
+"""Finds where a non-finite value began, from the tensors that crossed the layers' edges in that very step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensortap.core.kinds import Kind
+from tensortap.injector.host.arrays import Array, is_finite, widened
+from tensortap.injector.host.log import Port
+from tensortap.injector.host.models import Layer, Parameter
+from tensortap.injector.host.reports import Tensors
+
+_MOST_NAMES = 8
+_OUTPUTS = Kind.LAYER_OUTPUT, Kind.MODEL_OUTPUT
+#: Loss functions that have a finite slope wherever they are finite.
+_PLAIN_LOSS = re.compile("cross_?entropy|mean_?(squared|absolute)_?error|huber|^L[12]Loss$", re.IGNORECASE)
+#: Gradients this near to the largest number of their type may have overflowed in any layer.
+_NEAR_OVERFLOW = 1e-4
+
+
+@dataclass
+class Verdict:
+    stage: str
+    layer: Layer | None = None
+    exact: bool = True
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def flawed(tensors: Tensors) -> list[Parameter]:
+    """In execution order."""
+    return sorted((key for key, array in tensors.items() if not is_finite(array)), key=lambda p: p.weight.info.order)
+
+
+def names(parameters: list[Parameter]) -> list[str]:
+    return [parameter.name for parameter in parameters[:_MOST_NAMES]]
+
+
+def in_forward(port: Port, activations: Tensors) -> Verdict:
+    """`port` is the first that is not finite. A bad input of a layer was made by the code around that layer."""
+    kind, layer = port.slot.info.kind, port.layer
+    if kind in (Kind.MODEL_INPUT, Kind.LABEL):
+        return Verdict("input", facts={"argument": "target"} if kind is Kind.LABEL else {})
+    if layer is None:
+        return Verdict("loss")
+    array = widened(activations[port])
+    facts: dict[str, Any] = {
+        "value": "NaN" if np.isnan(array).any() else "inf" if np.isposinf(array).any() else "-inf",
+        "dtype": activations[port].dtype.name,
+    }
+    if kind is Kind.LAYER_INPUT:
+        return Verdict("forward", layer.parent, True, {**facts, "before": layer.stem})
+    inputs = [x for other, x in activations.items() if other.layer is layer and other.slot.info.kind not in _OUTPUTS]
+    if inputs:
+        facts["input_peak"] = max(map(_peak, inputs))
+    seen = {other.layer for other in activations}
+    unseen_parts = any(part not in seen and part.parent is layer for part in layer.model.layers.values())
+    return Verdict("forward", layer, not unseen_parts, facts)
+
+
+def in_backward(activations: Tensors, gradients: Tensors, loss_functions: list[str]) -> Verdict:
+    """The fault lies between the last layer with a bad gradient and the next with a sound one.
+
+    The framework's own layers have finite slopes. That leaves the script's code there, which is often in one place.
+    """
+    bad = flawed(gradients)
+    last, facts = bad[-1].layer, {"parameters": names(bad[::-1])}
+    if last is None or not activations or any(map(_is_near_overflow, gradients.values())):
+        return Verdict("backward", last, False, {**facts, "no_replay": "It is that layer, or one just after it."})
+    spoilt = {parameter.layer for parameter in bad}
+    suspects, reaches_loss = _suspects(activations, last, {parameter.layer for parameter in gradients} - spoilt)
+    if not suspects and (reaches_loss or len(spoilt) == 1):  # one layer alone has its gradient from a penalty
+        return Verdict("loss", facts={**facts, "in_backward": True})
+    doubts = [layer.stem for layer in suspects[:-1]]
+    if reaches_loss and not (loss_functions and all(map(_PLAIN_LOSS.search, loss_functions))):
+        doubts.append("the loss")
+    if suspects and not doubts:
+        return Verdict("backward", suspects[0], True, facts)
+    others = ", ".join(doubts[-_MOST_NAMES:]) or "one just after it"
+    return Verdict("backward", [last, *suspects][-1], False, {**facts, "no_replay": f"It is that layer, or {others}."})
+
+
+def _suspects(activations: Tensors, last: Layer, sound: Collection[Layer | None]) -> tuple[list[Layer], bool]:
+    """The layers whose own code made a tensor in that stretch, and whether no sound layer ends it."""
+    ports = [port for port in activations if port.layer is not None]
+    seen = {port.layer for port in ports}
+    while last not in seen and last.path:
+        last = last.parent
+    sound = {*sound, *(layer.parent for layer in sound if layer is not None and layer not in seen)} - {last}
+    start = next((index for index, port in enumerate(ports) if port.layer is last), len(ports))
+    suspects: list[Layer] = []
+    for index, port in list(enumerate(ports))[start + 1 :]:
+        kind, array = port.slot.info.kind, activations[port]
+        maker = port.layer if kind in _OUTPUTS else port.layer.parent if kind is Kind.LAYER_INPUT else None
+        is_new = not any(np.array_equal(array, activations[other]) for other in reversed(ports[:index]))
+        if maker is not None and not maker.is_plain and is_new and maker not in suspects:
+            suspects.append(maker)
+        if port.layer in sound and port.layer.entered > last.entered and (port.layer.is_plain or kind in _OUTPUTS):
+            return suspects, False
+    return suspects, True
+
+
+def _peak(array: Array) -> float:
+    values = widened(array)
+    return float(np.abs(values[np.isfinite(values)].astype(np.float64)).max(initial=0)) if array.dtype != bool else 1.0
+
+
+def _is_near_overflow(gradient: Array) -> bool:
+    return _peak(gradient) > _NEAR_OVERFLOW * (65504 if gradient.dtype == np.float16 else 3e38)
