@@ -23,7 +23,7 @@ from tensortap.sdk import Estimator
 from tensortap.trials import create_trial
 from tests.support import REPOSITORY, wait_for
 from tests.support.cli import TENSORTAP, tensortap, tensortap_json, write_script
-from tests.support.images import build_options, built_image
+from tests.support.images import build_options, built_image, image_without_tensortap
 from tests.support.jobs import PATIENT, archive
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -158,8 +158,10 @@ def test_an_image_that_cannot_serve_is_explained() -> None:
 
 
 @pytest.mark.docker
-def test_files_belong_to_the_calling_user(workspace: Path) -> None:
-    image, user, become = built_image("pytorch"), os.getuid() or 4321, []
+@pytest.mark.parametrize("ours", [True, False], ids=["our image", "an image without tensortap"])
+def test_files_belong_to_the_calling_user(workspace: Path, ours: bool) -> None:
+    image = built_image("pytorch") if ours else image_without_tensortap()
+    user, become = os.getuid() or 4321, []
     if not os.getuid():  # another user, who can still reach this Python and the engine
         keep = "+dac_override"
         become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]

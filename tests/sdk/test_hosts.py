@@ -9,7 +9,7 @@ from tensortap.sdk import DebuggerHookConfig, JobFailed, PyTorch, Rule, rule_con
 from tensortap.trials import create_trial
 from tests.support.cli import write_script
 from tests.support.images import built_image, containers_of, image_without_tensortap
-from tests.support.jobs import AWKWARD, DDP_SCRIPT, TORCHRUN, archive, leftovers, reports_of_ranks
+from tests.support.jobs import AWKWARD, DDP_SCRIPT, PATIENT, TORCHRUN, archive, leftovers, reports_of_ranks
 
 pytestmark = pytest.mark.usefixtures("workspace")
 TWO_WORKERS = {"torch_distributed": {"enabled": True, "processes_per_host": 2}}
@@ -77,8 +77,27 @@ def test_a_rule_sees_every_host_and_stops_them_all(s3_bucket, webhook) -> None:
 
     check_losses(estimator)
     assert [report["stopped"] for report in reports_of_ranks(estimator.model_data)] == [True, True]
-    assert estimator.latest_training_job.describe()["StopReason"].startswith("Stopped by the rule both.")
+    assert estimator.latest_training_job.describe()["StopReason"] == "Stopped by the rule both."
     assert (trial_of(estimator).status, len(posts)) == ("stopped", 1)
+
+
+@pytest.mark.docker
+def test_a_host_that_is_killed_fails_the_job_and_its_trial(workspace, s3_bucket) -> None:
+    """With no distribution, each host runs the script once."""
+    second = """
+    import os, socket, time
+    if os.environ["SM_CURRENT_HOST"] == "algo-2":
+        while socket.socket().connect_ex((os.environ["MASTER_ADDR"], 7777)):
+            time.sleep(0.1)
+        os.kill(os.getppid(), 9)
+    """
+    first = PATIENT.replace('print("ready", flush=True)', "server = socket.create_server(('', 7777))")
+    script = write_script("train.py", second + first)
+    estimator = PyTorch(script, image_uri=built_image("pytorch"), instance_count=2, output_path=s3_bucket, max_run=100)
+    with pytest.raises(JobFailed, match="The host algo-2 was killed by SIGKILL"):
+        estimator.fit(logs=False)
+    assert (trial_of(estimator).status, archive(estimator.model_data)) == ("failed", {"checkpoint": b"saved"})
+    assert (containers_of(estimator.latest_training_job.name), leftovers(workspace)) == ([], [])
 
 
 def test_a_killed_worker_is_named_with_its_signal() -> None:

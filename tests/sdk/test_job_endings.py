@@ -61,7 +61,7 @@ def test_a_killed_script_fails_and_names_the_signal(estimator_for) -> None:
 
 def test_a_killed_supervisor_fails_the_job(estimator_for) -> None:
     estimator = estimator_for("import os, time; os.kill(os.getppid(), 9); time.sleep(200)")
-    with pytest.raises(JobFailed, match="SIGKILL"):
+    with pytest.raises(JobFailed, match="killed by SIGKILL"):
         estimator.fit()
     assert status_of(estimator) == "Failed"
 

@@ -40,6 +40,11 @@ class Failure:
         return next((line[:500] for line in lines if line[:1].isalpha()), "")
 
     @property
+    def is_torchruns_stop(self) -> bool:
+        """torchrun ends with an exception after a signal, however well its workers took it."""
+        return self.exception.startswith("torch.distributed.elastic.multiprocessing.api.SignalException")
+
+    @property
     def follows_another(self) -> bool:
         """Whether it is what happens to a worker when another has failed."""
         return bool(_LOST_PEER.search(self.exception)) or (self.rank is not None and self.code == -signal.SIGTERM)

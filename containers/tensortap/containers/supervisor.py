@@ -135,7 +135,9 @@ class Supervisor:
             stopped = self._stand_by(child)
         exit_code, ending = 128 - code if code < 0 else code, self._ending(command, failure)
         if stopped or code == -signal.SIGINT:
-            reason = f"{self._stop_reason or 'Stopped by SIGINT.'} {ending}"
+            reason = (
+                f"{self._stop_reason or 'Stopped by SIGINT.'} {'' if failure.is_torchruns_stop else ending}".strip()
+            )
             return Outcome("stopped", exit_code, reason, by_watch=self._by_watch)
         if code == 0:
             return Outcome("completed", 0)

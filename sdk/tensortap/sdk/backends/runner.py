@@ -18,10 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from tensortap.containers.layout import Layout
+from tensortap.containers.messages import say
 from tensortap.containers.signals import Signals, caught_signals, describe_exit
 from tensortap.containers.transfer import pack
 from tensortap.core.errors import StoreError, TensortapError
+from tensortap.core.format import keys
+from tensortap.core.format.markers import Markers
 from tensortap.core.stores import FolderStore, is_s3, open_store
+from tensortap.core.upload import Uploader
 from tensortap.sdk.plan import JobPlan
 
 LOG = "log.txt"
@@ -50,6 +54,8 @@ def main(execute: Execute) -> None:
         with suppress(BrokenPipeError):
             os.write(report, b"ready\n")
         result = _run(execute, plan, folder, signals)
+        if result.status == "Failed" and plan.trial:
+            _end_for_killed_hosts(plan.trial, layout_of(folder), result.reason.partition("\n")[0])
         result.rules = layout_of(folder).read_rule_results()
         if _save(plan, folder, result):
             _tidy(plan, folder, result)
@@ -73,7 +79,25 @@ def _run(execute: Execute, plan: JobPlan, folder: Path, signals: Signals) -> Res
     if code == 128 + signal.SIGTERM:
         return Result("Stopped", "Stopped by SIGTERM.")
     full = f" No space left on the disk of {folder}." if shutil.disk_usage(folder).free < 1 << 20 else ""
-    return Result("Failed", f"The job {describe_exit(code)}.{full}\n{_read(folder / LOG, last=2000)}".strip())
+    return Result(
+        "Failed",
+        f"The job {describe_exit(128 - code if code > 128 else code)}.{full}\n{_read(folder / LOG, last=2000)}".strip(),
+    )
+
+
+def _end_for_killed_hosts(trial: str, layout: Layout, reason: str) -> None:
+    """Otherwise the trial would read as running, and then as lost, or as stopped if other hosts were."""
+    written = FolderStore(str(layout.spool) if is_s3(trial) else trial)
+    with suppress(StoreError):
+        listings = keys.parse_index(written.list(keys.INDEX))
+        killed = [one.stream for one in listings if one.stream.role == "host" and not one.ended]
+        for stream in killed:
+            Markers(written, stream).end("failed", reason)
+        if killed and is_s3(trial):
+            uploader = Uploader(written, open_store(trial), lambda stream: True, say)
+            uploader.start()
+            if uploader.finish():
+                shutil.rmtree(written.location, ignore_errors=True)
 
 
 def _read(path: Path, last: int | None = None) -> str:

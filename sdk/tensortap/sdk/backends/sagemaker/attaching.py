@@ -28,6 +28,7 @@ def attach(job_name: str, session: object) -> tuple[JobPlan, SageMakerJob]:
     channels = {name: source["S3Uri"] for name, source in sources.items() if source}
     variables = job.get("Environment", {})
     debug, trial = _recording(aws, job, channels.pop(CARRIED, None))
+    ours = {environment.KMS_KEY, *([] if trial else [environment.DISABLE])}
     given = job.get("HyperParameters", {})
     max_run = job["StoppingCondition"]["MaxRuntimeInSeconds"]
     board = job.get("TensorBoardOutputConfig", {})
@@ -40,7 +41,7 @@ def attach(job_name: str, session: object) -> tuple[JobPlan, SageMakerJob]:
         source=names.Hyperparameters(given).text(names.SUBMIT_DIRECTORY) or None,
         dependencies=[],
         hyperparameters={**given, **names.encode({names.MAX_RUN: max_run})},
-        environment={name: value for name, value in variables.items() if name != environment.KMS_KEY},
+        environment={name: value for name, value in variables.items() if name not in ours},
         channels=channels,
         output=f"{locate(job['OutputDataConfig']['S3OutputPath'])}/{job_name}/output",
         trial=trial,
