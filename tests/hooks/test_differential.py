@@ -31,6 +31,7 @@ PROGRAMS = {
         "subclass",
     ],
     "mxnet": ["everything", "one_block", "hybridized"],
+    "tensorflow": ["fit", "tape", "session"],
 }
 
 

@@ -60,17 +60,19 @@ class TensorFlowBackend:
         with record.stop_recording():
             return tf.stack([tf.nn.l2_loss(x if x.dtype == tf.float32 else tf.cast(x, tf.float32)) for x in tensors])
 
+    def gap(self, what: str, reason: str) -> None:
+        self._scope.observer.recorder.gap(what, reason)
+
     def send(self, report: Report) -> None:
-        gap = self._scope.observer.recorder.gap
         with record.stop_recording():
             if tf.executing_eagerly():
                 self._summarized(report).deliver(lambda tensors: converted(tensors, graphs.to_array))
             elif _is_being_vectorized():
-                gap("Steps inside tf.vectorized_map", "A callback there would stop it from being vectorized.")
+                self.gap("Steps inside tf.vectorized_map", "A callback there would stop it from being vectorized.")
             elif not xla.is_compiling():
                 graphs.send(self._summarized(graphs.leaving_fusions_alone(report)))
             elif not xla.lift(report):
-                gap("Steps inside a loop or a branch that XLA compiles", "Their tensors cannot leave it.")
+                self.gap("Steps inside a loop or a branch that XLA compiles", "Their tensors cannot leave it.")
 
     def _summarized(self, report: Report) -> Report:
         return report if summaries.is_on_host() else summarized(report, summaries.summary, self.replica()[1])

@@ -196,7 +196,7 @@ class _Sessions:
 
 
 def _plan(graph: Any, kept: _Graph, fetches: Any, feeds: Any) -> _Run:
-    run = frozenset(_elements(graph, fetches)), frozenset(_elements(graph, list(feeds or ())))
+    run = frozenset(elements(graph, fetches)), frozenset(elements(graph, list(feeds or ())))
     if run not in kept.runs:
         updates = train_ops(graph, kept.gradients, *run)
         kept.runs[run] = _Run(updates, [] if updates else evaluated_losses(graph, kept.gradients, *run))
@@ -211,13 +211,13 @@ def _evaluates_an_estimator(graph: Any) -> bool:
     return bool(graph.get_collection(tf.compat.v1.GraphKeys.EVAL_STEP))
 
 
-def _elements(graph: Any, item: Any) -> Iterator[Any]:
+def elements(graph: Any, item: Any) -> Iterator[Any]:
     """The session has its own words for a bad fetch or feed."""
     if isinstance(item, tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices):
         item = tf.nest.flatten(item, expand_composites=True)
     if isinstance(item, Mapping | list | tuple):
         for part in item.values() if isinstance(item, Mapping) else item:
-            yield from _elements(graph, part)
+            yield from elements(graph, part)
     else:
         with suppress(TypeError, ValueError, KeyError):
             yield graph.as_graph_element(item)

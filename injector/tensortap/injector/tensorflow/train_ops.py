@@ -47,14 +47,14 @@ def train_ops(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Se
             parts = [gradient.indices, gradient.values] if isinstance(gradient, tf.IndexedSlices) else [gradient]
             if gradient is None or variable is None or variable.op not in writes:
                 continue
-            if parts[-1].op in running and _cost_nothing(graph, parts, running, fed):
+            if parts[-1].op in running and cost_nothing(graph, parts, running, fed):
                 pairs.append((parts if len(parts) > 1 else gradient, variable))
         if pairs:
             appliers = [op for _, variable in pairs if _OPTIMIZER.search((op := writes[variable.op]).type)]
             rates = [rate for op in appliers[:1] for rate in _rates(op)]
             wanted = {"gradients": [gradient for gradient, _ in pairs], "losses": gradients.losses, "rate": rates}
             for name in ("losses", "rate"):
-                wanted[name] = wanted[name] if _cost_nothing(graph, wanted[name], running, fed) else []
+                wanted[name] = wanted[name] if cost_nothing(graph, wanted[name], running, fed) else []
             kind = appliers[0].type.partition("Apply")[2] if appliers else ""
             trained = [variable for _, variable in pairs]
             network = network_of(gradients.losses, {v.op: v for v in trained}, running, fed)
@@ -73,7 +73,7 @@ def evaluated_losses(graph: Any, known: Sequence[Gradients], fetches: Set[Any], 
         )
         backward = any(getattr(gradient, "op", None) in running for gradient, _ in gradients.pairs)
         computed = all(isinstance(loss, tf.Tensor) and loss.op in running for loss in gradients.losses)
-        if trains and computed and not backward and _cost_nothing(graph, gradients.losses, running, fed):
+        if trains and computed and not backward and cost_nothing(graph, gradients.losses, running, fed):
             return gradients.losses
     return []
 
@@ -90,7 +90,7 @@ def _state(trained: list[Any], written: list[Any]) -> list[tuple[Any, str, Any]]
     return state
 
 
-def _cost_nothing(graph: Any, tensors: list[Any], running: Set[Any], fed: Set[Any]) -> bool:
+def cost_nothing(graph: Any, tensors: list[Any], running: Set[Any], fed: Set[Any]) -> bool:
     """Whether fetching these too needs no further feed, draws no random number and changes no state."""
     if not all(isinstance(tensor, tf.Tensor) and graph.is_fetchable(tensor.op) for tensor in tensors):
         return False

@@ -1,0 +1,27 @@
+from tensortap.injector.hooks import CollectionKeys, ReductionConfig, SaveConfig, SaveConfigMode, modes
+from tensortap.injector.hooks.tensorflow import (
+    Collection,
+    EstimatorHook,
+    KerasHook,
+    SessionHook,
+    del_hook,
+    get_hook,
+    set_hook,
+)
+from tensortap.trials import create_trial
+
+__all__ = [
+    "Collection",
+    "CollectionKeys",
+    "EstimatorHook",
+    "KerasHook",
+    "ReductionConfig",
+    "SaveConfig",
+    "SaveConfigMode",
+    "SessionHook",
+    "create_trial",
+    "del_hook",
+    "get_hook",
+    "modes",
+    "set_hook",
+]

@@ -1,0 +1,3 @@
+from tensortap.injector.hooks.tensorflow import KerasHook
+
+__all__ = ["KerasHook"]

@@ -1,0 +1,102 @@
+"""Makes the steps of a model's `fit`, `evaluate` and `predict` report their activations and gradients."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from tensortap.core.kinds import Kind
+from tensortap.injector.hooks.tensorflow import tracing
+from tensortap.injector.hooks.tensorflow.names import ModelNames
+from tensortap.injector.hooks.tensorflow.reporting import Reporter, backend
+from tensortap.injector.host.models import ByIdentity
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, Tensors
+
+Function = Callable[..., Any]
+_STEPS = ("train", "test", "predict")
+
+
+class Fitted:
+    """Its graphs outlast a hook. They report to `reporter`, which is set while a hook is among the callbacks."""
+
+    def __init__(self, model: Any) -> None:
+        self.names, self._model = ModelNames(model), weakref.ref(model)
+        self.reporter: Reporter | None = None
+        self._parts: Set[str] = frozenset()
+
+    def report(self, model: Any, parts: Set[str]) -> None:
+        """Keras traces its steps again only if they lack one of these parts."""
+        if parts <= self._parts:
+            return
+        tracing.install(backend)
+        tracing.watch_layers_of(model)
+        for mode in _STEPS:
+            if not self._parts:  # on the instance, since a subclass may have steps of its own
+                vars(model)[f"{mode}_step"] = self._wrapped(getattr(model, f"{mode}_step"))
+            setattr(model, f"{mode}_function", None)
+        self._parts = {*self._parts, *parts}
+
+    def _wrapped(self, original: Function) -> Function:
+        """AutoGraph converts this wrapper, and so the step that it calls, exactly if it would convert the step."""
+        traced: Function = tracing.unconverted(lambda args: self._traced(args))
+
+        @functools.wraps(original, updated=())
+        def step(*args: Any, **kwargs: Any) -> Any:
+            with traced(args):
+                return original(*args, **kwargs)
+
+        return step
+
+    @contextmanager
+    def _traced(self, args: tuple[Any, ...]) -> Iterator[None]:
+        thread = tracing.thread
+        if thread.step is not None or not backend.is_watchable() or backend.replica()[0]:
+            yield
+            return
+        trace = tracing.Trace(self.names, self._model, tracing.context(), self._differentiated)
+        outer = thread.traces
+        thread.step, thread.traces = trace, [*outer, trace] if ACTIVATIONS in self._parts else outer
+        try:
+            yield
+        finally:
+            thread.step, thread.traces = None, outer
+        if ACTIVATIONS in self._parts and args:
+            x, y, *_ = (*args[0], None) if isinstance(args[0], tuple) else (args[0], None)
+            batch = {
+                **self.names.of_model("inputs", Kind.MODEL_INPUT, x),
+                **self.names.of_model("labels", Kind.LABEL, y),
+            }
+            Reporter.send(lambda: self.reporter, {}, {ACTIVATIONS: lambda: {**batch, **trace.activations}})
+
+    def _differentiated(self, trace: tracing.Trace, loss: Any, pairs: list[tuple[Any, Any]]) -> None:
+        if GRADIENTS not in self._parts:
+            return
+        model = self._model()
+        list(self.names.weights(model))
+        scale = _loss_scale(getattr(model, "optimizer", None))
+
+        def gradients() -> Tensors:
+            dense = {self.names.gradient(v, in_fit=True): tf.convert_to_tensor(g) for g, v in pairs if g is not None}
+            return dense if scale is None else {info: g / tf.cast(scale, g.dtype) for info, g in dense.items()}
+
+        Reporter.send(lambda: self.reporter, {}, {GRADIENTS: gradients})
+
+
+def _loss_scale(optimizer: Any) -> Any:
+    """Read now, since the update may change it."""
+    if hasattr(optimizer, "get_scaled_loss"):
+        return optimizer.get_scaled_loss(tf.constant(1.0))
+    scales = hasattr(optimizer, "inner_optimizer") or getattr(optimizer, "loss_scale_factor", None)
+    return optimizer.scale_loss(tf.constant(1.0)) if scales else None
+
+
+_fitted: ByIdentity[Fitted] = ByIdentity()
+
+
+def fitted(model: Any) -> Fitted:
+    return _fitted.get(model) or _fitted.put(model, Fitted(model))

@@ -1,0 +1,74 @@
+"""Brings tensors from a step, which may be a graph, into a hook's journal. Their keys are `TensorInfo`s."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tensortap.core import kinds
+from tensortap.core.kinds import Kind
+from tensortap.injector.hooks.current import current_hook
+from tensortap.injector.hooks.entries import Entry
+from tensortap.injector.hooks.journal import Journal
+from tensortap.injector.hooks.tensorflow import tracing
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors
+from tensortap.injector.tensorflow.backend import TensorFlowBackend
+
+KINDS = {
+    ACTIVATIONS: kinds.ACTIVATIONS | {Kind.LABEL},
+    GRADIENTS: frozenset({Kind.GRADIENT}),
+    WEIGHTS: kinds.PARAMETERS,
+    STATE: frozenset({Kind.OPTIMIZER_STATE}),
+}
+
+
+class _Backend(TensorFlowBackend):
+    """Automatic capture's way out of a step, without its observer."""
+
+    def __init__(self) -> None:
+        pass
+
+    def gap(self, what: str, reason: str) -> None:
+        if (hook := current_hook()) is not None:
+            hook._warn(what, reason)
+
+
+backend = _Backend()
+
+
+class Reporter:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    @staticmethod
+    def send(
+        to: Callable[[], Reporter | None],
+        numbers: Tensors,
+        parts: Mapping[str, Callable[[], Tensors]],
+        first: Callable[[], None] | None = None,
+    ) -> None:
+        """Each time that the step runs, `first` is called, and then the reporter of that moment takes what is due."""
+
+        def wanted(arrival: Arrival) -> list[str]:
+            if first is not None:
+                first()
+            reporter = to()
+            return [name for name in parts if reporter is not None and reporter._journal.wants(KINDS[name])]
+
+        def take(arrival: Arrival) -> None:
+            if (reporter := to()) is not None:
+                for tensors in (arrival.numbers, *arrival.parts.values()):
+                    reporter._journal.add_all(Entry(info, array) for info, array in tensors.items())
+
+        backend.send(Report(tracing.Listener(wanted, take), numbers, parts))
+
+
+def with_value(value: Any, use: Callable[[Any], None]) -> None:
+    """Calls `use` now, or for a tensor in a `tf.function`, each time that has computed it."""
+    if not tf.is_symbolic_tensor(value):
+        use(value)
+    elif backend.is_watchable() and not backend.replica()[0]:
+        tracing.install(backend)
+        backend.send(Report(tracing.Listener(lambda _: (), lambda came: use(came.numbers[0])), {0: value}))

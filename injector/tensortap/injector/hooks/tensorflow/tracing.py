@@ -1,0 +1,149 @@
+"""Getting at the activations and gradients of a Keras step or of a tape, whether it runs eagerly or in a graph."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from tensortap.core.kinds import Kind
+from tensortap.injector.hooks.tensorflow.names import ModelNames
+from tensortap.injector.host.models import ByIdentity
+from tensortap.injector.host.reports import Arrival, Report, Tensors
+from tensortap.injector.patches import patch
+from tensortap.injector.tensorflow import xla
+from tensortap.injector.tensorflow.backend import TensorFlowBackend
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+
+def unconverted(function: F) -> F:
+    """AutoGraph leaves it, and what it calls, as it is."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+@dataclass
+class Listener:
+    """The host's end of a report."""
+
+    wanted: Callable[[Arrival], Collection[str]]
+    take: Callable[[Arrival], None]
+    brief: Collection[str] = ()
+
+
+@dataclass(eq=False)
+class Trace:
+    """What one step of Keras, or the code under one tape, has computed.
+
+    Attributes:
+        model: The model whose result is `predictions`, if that is wanted.
+        differentiated: Hears the target and the (gradient, variable) pairs of a backward pass.
+        entered: Hears that its tape begins to record.
+    """
+
+    names: ModelNames
+    model: Callable[[], Any]
+    context: Any
+    differentiated: Callable[[Trace, Any, list[tuple[Any, Any]]], None]
+    entered: Callable[[], None] | None = None
+    activations: Tensors = field(default_factory=dict)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+        self.step: Trace | None = None
+
+
+thread = _Thread()
+tapes: ByIdentity[Trace] = ByIdentity()
+_patched: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def watch_layers_of(model: Any) -> None:
+    """Keras 3 and tf-keras each have a class of their own."""
+    owner = next((base for base in type(model).__mro__ if base.__name__ == "Layer" and "__call__" in vars(base)), None)
+    if owner is not None and owner not in _patched:
+        _patched.add(owner)
+        patch(ExitStack(), owner, "__call__", _layer_call)
+
+
+@functools.cache
+def install(backend: TensorFlowBackend) -> None:
+    """For good, since a function that has been traced goes on reporting."""
+
+    def send(reports: Callable[[], list[Report]]) -> None:
+        for report in reports():
+            if isinstance(report.receiver, Listener):
+                backend.send(report)
+
+    undo = ExitStack()
+    xla.install(undo, send)
+    patch(undo, tf.GradientTape, "_push_tape", _push_tape)
+    patch(undo, tf.GradientTape, "_pop_tape", _pop_tape)
+    patch(undo, tf.GradientTape, "gradient", _gradient)
+
+
+def context() -> Any:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def _layer_call(original: Function) -> Function:
+    @functools.wraps(original)
+    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(layer, *args, **kwargs)
+        for trace in thread.traces:
+            if trace.context is context():
+                trace.activations.update(trace.names.ports(layer, (args, kwargs.get("inputs")), outputs))
+                if layer is trace.model():
+                    trace.activations.update(trace.names.of_model("predictions", Kind.MODEL_OUTPUT, outputs))
+        return outputs
+
+    return unconverted(__call__)
+
+
+def _push_tape(original: Function) -> Function:
+    @functools.wraps(original)
+    def _push_tape(tape: Any) -> None:
+        trace = tapes.get(tape)
+        if trace is not None and tape._tape is None and trace.entered is not None:
+            trace.entered()
+        original(tape)
+        if trace is not None:
+            thread.traces = [*thread.traces, trace]
+
+    return _push_tape
+
+
+def _pop_tape(original: Function) -> Function:
+    @functools.wraps(original)
+    def _pop_tape(tape: Any) -> None:
+        original(tape)
+        if (closed := tapes.get(tape)) is not None:
+            thread.traces = [trace for trace in thread.traces if trace is not closed]
+
+    return _pop_tape
+
+
+def _gradient(original: Function) -> Function:
+    @functools.wraps(original)
+    def gradient(tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        gradients = original(tape, target, sources, *args, **kwargs)
+        trace = tapes.get(tape) or thread.step
+        if trace is not None and trace.context is context():
+            pairs = zip(tf.nest.flatten(gradients), tf.nest.flatten(sources), strict=False)
+            if trained := [(gradient, source) for gradient, source in pairs if hasattr(source, "assign")]:
+                with record.stop_recording():
+                    trace.differentiated(trace, target, trained)
+        return gradients
+
+    return gradient
