@@ -184,28 +184,31 @@ def test_missing_aws_settings_are_named(make, monkeypatch, lacking, message) -> 
         make().fit()
 
 
-def test_a_refused_job_can_be_tried_again_and_a_running_one_keeps_its_code(make, platform, s3_bucket) -> None:
-    platform.faults["CreateTrainingJob"] = ["ResourceLimitExceeded", "ThrottlingException", "Lost"]
+def test_a_refused_job_can_be_tried_again_and_a_running_one_keeps_its_code(
+    make, platform, s3_bucket, monkeypatch
+) -> None:
+    platform.faults["CreateTrainingJob"] = ["ResourceLimitExceeded", *["ThrottlingException"] * 3, "Lost"]
+    monkeypatch.setattr("tensortap.sdk.backends.sagemaker.aws._CONFIG", Config(retries={"total_max_attempts": 2}))
     with pytest.raises(TensortapError, match=r"ResourceLimitExceeded.*Service Quotas"):
         make().fit(job_name="once")
     make().fit(job_name="once", wait=False)
-    assert platform.calls["CreateTrainingJob"] == 4
+    assert platform.calls["CreateTrainingJob"] == 6
     write_script("train.py", "another")
     with pytest.raises(ConfigError, match="already has a job once"):
         make().fit(job_name="once")
+    with pytest.raises(TensortapError, match="Choose another job_name"):
+        make(output_path=f"{s3_bucket}/elsewhere").fit(job_name="once")
     assert archive(f"{s3_bucket}/out/once/source/", "sourcedir.tar.gz") == {"train.py": b"print('trained')"}
 
 
-def test_every_line_of_every_host_is_shown_once(make, platform, capsys, monkeypatch) -> None:
+def test_every_line_of_every_host_is_shown_once(make, platform, capsys) -> None:
     job, theirs = started(make(instance_count=2), platform)
-    monkeypatch.setattr("tensortap.sdk.backends.sagemaker.aws._CONFIG", Config(retries={"total_max_attempts": 1}))
-    job = Estimator.attach(job.name).latest_training_job  # as if throttling outlasted botocore's retries
     lines = {host: [f"{host} line {n}" for n in range(1300)] for host in ("algo-1", "algo-2")}
     platform.log(f"{job.name}/algo-1-1700000000", lines["algo-1"][:70])
     platform.log(f"{job.name}-too/algo-1-1700000000", ["of another job"])
-    platform.faults = {"GetLogEvents": [None, "ThrottlingException"], "DescribeTrainingJob": ["ThrottlingException"]}
+    platform.faults = {"GetLogEvents": [None, "InternalFailure"], "DescribeTrainingJob": ["InternalFailure"]}
     with pytest.raises(TimeoutError):
-        job.wait(timeout=1.5)
+        job.wait(timeout=3)
     during = capsys.readouterr().out
     assert during.count("\n") == 70
     platform.log(f"{job.name}/algo-1-1700000000", lines["algo-1"][70:])
@@ -256,6 +259,16 @@ def test_an_attached_job_can_be_read_stopped_and_run_again(make, platform, s3_bu
     assert request == theirs.request
     with pytest.raises(ConfigError, match="has no job 'absent' in us-east-1"):
         Estimator.attach("absent")
+
+
+def test_an_image_with_its_own_code_keeps_its_entry_point_and_is_told_of_the_config(make, platform, s3_bucket) -> None:
+    Estimator(IMAGE, ROLE, 1, "ml.m5.large", output_path=s3_bucket).fit(wait=False)
+    (channel,) = platform.request["InputDataConfig"]
+    assert "ContainerEntrypoint" not in platform.request["AlgorithmSpecification"]
+    (name,) = open_store(channel["DataSource"]["S3DataSource"]["S3Uri"]).list("")
+    assert platform.request["Environment"] == {
+        "TENSORTAP_CONFIG": f"/opt/ml/input/data/{channel['ChannelName']}/{name}"
+    }
 
 
 def test_ctrl_c_leaves_the_job_running(make, platform) -> None:

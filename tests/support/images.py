@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tensortap.containers.engine import EngineError, connect
-from tensortap.sdk.docker_run import LABEL
+from tensortap.sdk.docker_spec import LABEL
 from tests.support import CACHE, missing
 from tests.support.cli import tensortap
 
@@ -48,10 +48,10 @@ def image_without_tensortap() -> str:
     """PyTorch and the oldest NumPy, with nothing else that tensortap needs. It shares the layers of our image."""
     removed = "tensortap boto3 botocore s3transfer jmespath python-dateutil urllib3 docker packaging pandas rich typer"
     lines = [f"FROM {built_image('pytorch')}", "COPY . /tmp/wheels", "CMD []"]
-    wheels = os.environ.get("TENSORTAP_TEST_WHEELS")
+    wheels, lock = os.environ.get("TENSORTAP_TEST_WHEELS"), CACHE / "build-without.lock"
     source = "--no-index --find-links /tmp/wheels" if wheels else ""
     lines.append(f"RUN pip uninstall -y {removed} && pip install --no-compile {source} 'numpy<1.24'")
-    with tempfile.TemporaryDirectory() as context, FileLock(CACHE / "build.lock", timeout=1800), connect() as client:
+    with tempfile.TemporaryDirectory() as context, FileLock(lock, timeout=BUILD_SECONDS), connect() as client:
         Path(context, "Dockerfile").write_text("\n".join(lines))
         for wheel in Path(wheels, "mxnet").glob("numpy-*.whl") if wheels else ():
             shutil.copy(wheel, context)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from tensortap.containers.build import has_this_tensortap
 from tensortap.containers.engine import EngineError, connect, explanation
 from tensortap.containers.kit import write_kit
 from tensortap.containers.kit.start import PTH, pth_text
-from tensortap.sdk.docker_run import LABEL, ContainerSpec, calling_user
+from tensortap.sdk.docker_spec import LABEL, ContainerSpec, calling_user, remove
 
 _KIT = "/opt/tensortap"
 _PYTHON = "python3"
@@ -62,5 +61,4 @@ def _site_packages(client: DockerClient, spec: ContainerSpec, kit: Path) -> str:
             "NumPy on its PATH, where any user can read them."
         ) from None
     finally:
-        with suppress(APIError):
-            container.remove(force=True, v=True)
+        remove(container, force=True, v=True)

@@ -75,7 +75,8 @@ def run_in_image(plan: RunPlan, image: str, gpus: str | None = None, shm_size: s
     """Inside, this folder, the script's and the trial are at their usual paths."""
     from tensortap.containers.engine import connect, pull_if_missing
     from tensortap.sdk.any_image import with_tensortap
-    from tensortap.sdk.docker_run import ContainerSpec, run_containers
+    from tensortap.sdk.docker_run import run_containers
+    from tensortap.sdk.docker_spec import ContainerSpec
 
     with connect() as client:
         pull_if_missing(client, image)

@@ -18,7 +18,8 @@ from tensortap.core.stores import is_s3
 from tensortap.sdk.any_image import with_tensortap
 from tensortap.sdk.backends import local, runner, staging, tensorboard
 from tensortap.sdk.backends.gathering import gather
-from tensortap.sdk.docker_run import ContainerSpec, run_containers
+from tensortap.sdk.docker_run import run_containers
+from tensortap.sdk.docker_spec import ContainerSpec
 from tensortap.sdk.job import TrainingJob
 from tensortap.sdk.plan import JobPlan
 

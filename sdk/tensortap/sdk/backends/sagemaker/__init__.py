@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tensortap.containers.frameworks import find_framework
 from tensortap.containers.messages import say
@@ -35,13 +38,13 @@ def start(plan: JobPlan, session: object = None) -> TrainingJob:
     check_request(request, aws.client("sagemaker").meta.service_model)
     if not ECR_IMAGE.fullmatch(str(plan.image)):
         say(f"SageMaker takes images from ECR, and {plan.image} is not there. `tensortap build --push` puts one there.")
-    _check_unused(aws, plan)
+    _check_unused(aws, plan, places)
     with tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
         aws.upload(files_to_ship(plan, places, Path(scratch)), plan.cloud["output_kms_key"])
     try:
         aws.call("sagemaker", "create_training_job", **request)
-    except AwsError as error:
-        if not (error.code == "ResourceInUse" and error.was_retried):  # or else only the first answer was lost
+    except AwsError:
+        if not (places.carried and _was_created(aws, request)):
             raise
     say(f"Started the job {plan.name} on SageMaker." + (f" Its trial is {plan.trial}" if plan.trial else ""))
     return SageMakerJob(plan, aws)
@@ -63,9 +66,20 @@ def _our_image(aws: Aws, plan: JobPlan, role: str) -> str:
     return image
 
 
-def _check_unused(aws: Aws, plan: JobPlan) -> None:
-    """A job that is still running would lose its code to ours."""
-    if aws.describe_job(plan.name) is not None:
+def _was_created(aws: Aws, request: Mapping[str, Any]) -> bool:
+    """Only the answer may have been lost. A job that reads the files that we have just uploaded is ours."""
+    with suppress(AwsError):
+        return _inputs(aws.describe_job(request["TrainingJobName"]) or {}) == _inputs(request)
+    return False
+
+
+def _inputs(job: Mapping[str, Any]) -> list[str | None]:
+    return [one["DataSource"].get("S3DataSource", {}).get("S3Uri") for one in job.get("InputDataConfig", ())]
+
+
+def _check_unused(aws: Aws, plan: JobPlan, places: Places) -> None:
+    """A job that is still running would lose its code to ours. Files left by a refused request are replaced."""
+    if places.carried and aws.holds_objects(places.carried) and aws.describe_job(plan.name):
         raise ConfigError(f"SageMaker already has a job {plan.name}. Choose another job_name, or use attach().")
     for place in filter(None, (plan.output, plan.trial)):
         if aws.holds_objects(place):

@@ -28,7 +28,7 @@ def attach(job_name: str, session: object) -> tuple[JobPlan, SageMakerJob]:
     channels = {name: source["S3Uri"] for name, source in sources.items() if source}
     variables = job.get("Environment", {})
     debug, trial = _recording(aws, job, channels.pop(CARRIED, None))
-    ours = {environment.KMS_KEY, *([] if trial else [environment.DISABLE])}
+    ours = {environment.KMS_KEY, environment.CONFIG, *([] if trial else [environment.DISABLE])}
     given = job.get("HyperParameters", {})
     max_run = job["StoppingCondition"]["MaxRuntimeInSeconds"]
     board = job.get("TensorBoardOutputConfig", {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,8 +20,10 @@ from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.stores import split_s3
 from tensortap.core.stores.s3 import S3Store
 
-#: Throttled calls are repeated, with pauses that grow to 20 seconds.
-_CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 8})
+_CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 4})
+#: A sweep that starts its jobs together is throttled for longer than botocore's retries last.
+_THROTTLED_SECONDS = 120
+_THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException")
 _DENIED = "Check the permissions against those in docs/sagemaker.md."
 _ADVICE = {
     "AccessDenied": _DENIED,
@@ -37,9 +40,9 @@ _ADVICE = {
 class AwsError(TensortapError):
     """AWS refuses, or cannot be reached. `code` is AWS's own, and empty in the second case."""
 
-    def __init__(self, message: str, code: str = "", was_retried: bool = False) -> None:
+    def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
-        self.code, self.was_retried = code, was_retried
+        self.code = code
 
 
 class Aws:
@@ -63,8 +66,16 @@ class Aws:
         return self._clients[service]
 
     def call(self, service: str, operation: str, **arguments: Any) -> Any:
-        with _explained(f"{service}:{operation.title().replace('_', '')}"):
-            return getattr(self.client(service), operation)(**arguments)
+        deadline, pause = time.monotonic() + _THROTTLED_SECONDS, 0.5
+        while True:
+            try:
+                with _explained(f"{service}:{operation.title().replace('_', '')}"):
+                    return getattr(self.client(service), operation)(**arguments)
+            except AwsError as error:
+                if error.code not in _THROTTLED or time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause, 10)
 
     def describe_job(self, name: str) -> dict[str, Any] | None:
         try:
@@ -126,9 +137,9 @@ def _explained(what: str) -> Iterator[None]:
         yield
     except ClientError as error:
         said = error.response.get("Error", {})
-        code, retried = said.get("Code", ""), bool(error.response.get("ResponseMetadata", {}).get("RetryAttempts"))
+        code = said.get("Code", "")
         message = f"{what} failed with {code}: {said.get('Message', '').rstrip('.')}. {_ADVICE.get(code, '')}"
-        raise AwsError(message.strip(), code, retried) from None
+        raise AwsError(message.strip(), code) from None
     except NoCredentialsError:
         raise ConfigError(
             "A job on SageMaker needs AWS credentials, and there are none. Set them up as for the AWS CLI, or use "
