@@ -50,12 +50,12 @@ def test_every_flipped_bit_of_a_tensor_is_caught(tmp_path):
 
 def write(store, number, rows):
     tables = {
-        column: np.full((count, column.width), float(number))
+        column: np.tile([1.0, *[number] * (column.width - 1)], (count, 1))
         for column, count in zip(COLUMNS, rows, strict=True)
         if count
     }
     contents = Contents(
-        np.full((1, 5), float(number)), events=[{"type": "note", "number": number}], progress={"TRAIN": number}
+        np.array([[1.0, *[number] * 4]]), events=[{"type": "note", "step": number}], progress={"TRAIN": number}
     )
     return write_segment(store, STREAM, number, contents, {column: table.tobytes() for column, table in tables.items()})
 
@@ -68,8 +68,8 @@ def test_a_merged_segment_holds_just_what_its_parts_held(tmp_path_factory, rows)
     segment = read_segment(store, key)
     assert list(store.list("index")) == [str(key)]
     assert (
-        [event["number"] for event in segment.contents.events]
-        == segment.contents.steps[:, 0].tolist()
+        [event["step"] for event in segment.contents.events]
+        == segment.contents.steps[:, 1].tolist()
         == list(range(len(rows)))
     )
     for at, column in enumerate(COLUMNS):

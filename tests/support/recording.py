@@ -8,6 +8,7 @@ from tensortap.core.format.tensors import HostTensor
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import summarize
+from tensortap.core.stores import is_s3
 from tensortap.injector.recording.draft import Reading
 from tensortap.injector.recording.output import Destination
 from tensortap.injector.recording.recorder import Recorder
@@ -30,7 +31,8 @@ class Recording:
 
     def __init__(self, folder, rank=0, size=1, token=None, **hook_parameters):
         config = parse_config({"HookParameters": {"save_all": True, "save_interval": 1, **hook_parameters}})
-        self.recorder = Recorder(config, Destination(str(folder), token or new_token()), {})
+        local, remote = (None, folder) if is_s3(str(folder)) else (str(folder), None)
+        self.recorder = Recorder(config, Destination(local, token or new_token(), remote), {})
         self.recorder.locate = lambda: (rank, size)
 
     def step(self, tensors, mode=ModeKeys.TRAIN):

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from tensortap.core.format import limits
+
 _WORD = (1 << 64) - 1
 
 
@@ -33,7 +35,7 @@ def header(
 def parse_header(head: bytes) -> tuple[Any, int]:
     """The table at the start of a file, and the offset at which its data begins."""
     start = 8 + int.from_bytes(head[:8], "little")
-    return json.loads(head[8:start]), start
+    return limits.parse_json(head[8:start]), start
 
 
 def checksum(data: bytes | memoryview) -> int:

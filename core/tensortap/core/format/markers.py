@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensortap.core.errors import FormatError, NewerFormat
-from tensortap.core.format import VERSION
+from tensortap.core.format import VERSION, limits
 from tensortap.core.format.keys import Stream
 from tensortap.core.stores import Readable, Store
 
@@ -16,7 +16,15 @@ BEAT_SECONDS = 5.0
 #: A stream with no end marker that has been silent for this long reads as lost.
 LOST_AFTER_SECONDS = 45.0
 END_STATUSES = ("completed", "failed", "stopped")
-_MARKER_LIMIT = 16 << 20
+_LATEST = 1e11
+#: The types of the members that readers rely on.
+_MEMBERS: Mapping[str, Any] = {
+    "time": int | float,
+    **dict.fromkeys(("status", "reason", "script"), str),
+    **dict.fromkeys(("versions", "options"), dict),
+    **dict.fromkeys(("collections", "rules"), list),
+}
+_COLLECTION = {"name": str, "include_regex": list, "reductions": list, "save_config": dict}
 
 
 def check_version(document: Any, place: str) -> dict[str, Any]:
@@ -30,8 +38,15 @@ def check_version(document: Any, place: str) -> dict[str, Any]:
 def read_marker(store: Readable, key: str) -> dict[str, Any]:
     place = f"{store.location}/{key}"
     try:
-        return check_version(json.loads(store.read(key, 0, _MARKER_LIMIT)), place)
-    except (ValueError, RecursionError) as error:
+        text = store.read(key, 0, limits.MARKER_BYTES + 1)
+        marker = check_version(limits.shallow(limits.parse_json(text, limits.MARKER_BYTES)), place)
+        limits.check_members(marker, _MEMBERS)
+        if not 0 <= marker.get("time", -1) < _LATEST:
+            raise ValueError("it has no proper time")
+        for collection in marker.get("collections", ()):
+            limits.check_members(collection, _COLLECTION, "name")
+        return marker
+    except ValueError as error:
         raise FormatError(f"{place} is damaged: {error}. Restore it from a copy, or delete it.") from None
 
 

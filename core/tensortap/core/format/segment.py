@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,16 +17,16 @@ from typing import Any
 import numpy as np
 
 from tensortap.core.errors import FormatError
-from tensortap.core.format import VERSION, container
+from tensortap.core.format import VERSION, container, limits
 from tensortap.core.format.keys import SegmentKey, Stream
 from tensortap.core.format.markers import check_version
+from tensortap.core.format.tensors import LOCATION_FIELDS
 from tensortap.core.kinds import Kind, TensorInfo
-from tensortap.core.statistics import Floats
+from tensortap.core.statistics import HISTOGRAM, STATISTICS, Floats
 from tensortap.core.stores import FolderStore, Readable
 from tensortap.core.stores.folder import write_all
 
 STEP_FIELDS = ("mode", "step", "global_step", "time", "skipped")
-HEAD_LIMIT = 256 << 20
 _COPY_BYTES = 1 << 20
 _MOST_READ_WHOLE = 8
 
@@ -181,38 +182,71 @@ def _write(
 def read_segment(store: Readable, key: SegmentKey) -> Segment:
     """One ranged read, which leaves the columns where they are."""
     place = f"{store.location}/{key}"
-    if key.head > HEAD_LIMIT:
-        raise FormatError(f"{place} declares a header of {key.head} bytes; the limit is {HEAD_LIMIT}. Remove it.")
+    if key.head > limits.HEAD_BYTES:
+        raise FormatError(f"{place} has a header of {key.head} bytes; the limit is {limits.HEAD_BYTES}. Remove it.")
     head = store.read(str(key), 0, key.head)
     if len(head) != key.head or zlib.crc32(head) != key.crc:
         raise FormatError(f"{place} is damaged or cut short: its header fails its checksum. Restore it from a copy.")
     try:
-        table, start = container.parse_header(head)
-        description = check_version(json.loads(table["__metadata__"]["tensortap"]), place)
-        layouts = [tuple(fields) for fields in description["layouts"]]
-        blocks = {}
-        for number, (name, dtype, ndim, layout, checksum, shard) in enumerate(description["columns"]):
-            column = Column(name, dtype, ndim, layouts[layout], shard and Shard(tuple(shard[0]), tuple(shard[1])))
-            begin, end = table[str(number)]["data_offsets"]
-            if ndim < 0 or not 0 <= begin <= end or (end - begin) % (8 * column.width):
-                raise ValueError(f"the records of {name} do not fill their space")
-            blocks[column] = Block(start + begin, end - begin, checksum)
-        contents = Contents(
-            np.frombuffer(head[start:], "<f8").reshape(-1, len(STEP_FIELDS)),
-            {entry["name"]: _listed_from_json(entry) for entry in description["tensors"]},
-            [dict(event) for event in description["events"]],
-            {mode: int(count) for mode, count in description["progress"].items()},
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{place} is not a tensortap segment ({error!r}). Move it out of the trial.") from None
-    return Segment(key, contents, blocks)
+        return Segment(key, *_parse_head(head, place))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _foreign(place, error) from None
+
+
+def _parse_head(head: bytes, place: str) -> tuple[Contents, dict[Column, Block]]:
+    table, start = container.parse_header(head)
+    description = check_version(limits.parse_json(table["__metadata__"]["tensortap"]), place)
+    layouts = [limits.check_fields(fields, LOCATION_FIELDS) for fields in description["layouts"]]
+    tensors = {listed.info.name: listed for listed in map(_listed_from_json, description["tensors"])}
+    blocks = {}
+    for number, (name, dtype, ndim, layout, checksum, shard) in enumerate(description["columns"]):
+        ndim = limits.count(ndim, limits.DIMENSIONS)
+        column = Column(limits.typed(name, str), limits.typed(dtype, str), ndim, layouts[layout], _shard(shard, ndim))
+        begin, end = map(limits.count, table[str(number)]["data_offsets"])
+        if end < begin or (end - begin) % (8 * column.width):
+            raise ValueError(f"the records of column {number} do not fill their space")
+        blocks[column] = Block(start + begin, end - begin, limits.typed(checksum, int))
+    if tensors.keys() - {column.name for column in blocks}:
+        raise ValueError("a listed tensor has no column")
+    steps = np.frombuffer(head[start:], "<f8").reshape(-1, len(STEP_FIELDS))
+    limits.check_steps(steps[:, :4])
+    progress = {mode: limits.count(count) for mode, count in description["progress"].items()}
+    return Contents(steps, tensors, list(map(_event, description["events"])), progress), blocks
+
+
+def _event(event: Any) -> dict[str, Any]:
+    try:
+        return limits.check_event(event)
+    except ValueError as error:
+        return {"type": "gap", "step": 0, "what": "An event", "reason": f"It is left out, since {error}."}
+
+
+def _shard(entry: Any, ndim: int) -> Shard | None:
+    if entry is None:
+        return None
+    shape, offset = (tuple(map(limits.count, sizes)) for sizes in entry)
+    if not len(shape) == len(offset) == ndim or math.prod(max(size, 1) for size in shape) > limits.ELEMENTS:
+        raise ValueError(f"a shard does not fit its column, or is of more than {limits.ELEMENTS} elements")
+    return Shard(shape, offset)
 
 
 def read_column(store: Readable, segment: Segment, column: Column) -> Floats:
     block = segment.blocks[column]
     data = store.read(str(segment.key), block.start, block.start + block.size)
     _verify(len(data) == block.size and container.checksum(data) == block.checksum, store, segment.key, column)
-    return np.frombuffer(data, "<f8").reshape(-1, column.width)
+    table = np.frombuffer(data, "<f8").reshape(-1, column.width)
+    try:
+        limits.check_records(table, column.ndim, "value" in column.fields)
+        if LOCATION_FIELDS[0] in column.fields:
+            limits.check_places(table[:, [2 + column.ndim + column.fields.index(name) for name in LOCATION_FIELDS]])
+    except ValueError as error:
+        raise _foreign(f"{store.location}/{segment.key}", error) from None
+    return table
+
+
+def _foreign(place: str, error: Exception) -> FormatError:
+    cause = str(error) if type(error) is ValueError else repr(error)
+    return FormatError(f"{place} is not a tensortap segment: {cause[:200]}. Move it out of the trial.")
 
 
 def _verify(intact: bool, store: Readable, key: SegmentKey, column: Column) -> None:
@@ -222,7 +256,10 @@ def _verify(intact: bool, store: Readable, key: SegmentKey, column: Column) -> N
         )
 
 
-_INFO_FIELDS = frozenset(field.name for field in dataclasses.fields(TensorInfo))
+_INFO_TYPES = {
+    field.name: str if field.default is dataclasses.MISSING else type(field.default)
+    for field in dataclasses.fields(TensorInfo)
+}
 
 
 def _listed_to_json(listed: Listed) -> dict[str, Any]:
@@ -231,7 +268,8 @@ def _listed_to_json(listed: Listed) -> dict[str, Any]:
 
 
 def _listed_from_json(entry: Mapping[str, Any]) -> Listed:
-    info = TensorInfo(**{**{key: entry[key] for key in entry.keys() & _INFO_FIELDS}, "kind": Kind(entry["kind"])})
-    return Listed(
-        info, tuple(entry.get("collections", ())), tuple(filter(None, entry.get("statistics", "").split(",")))
-    )
+    members: dict[str, Any] = {key: limits.typed(entry[key], _INFO_TYPES[key]) for key in entry.keys() & _INFO_TYPES}
+    info = TensorInfo(**{"name": "", **members, "kind": Kind(entry["kind"])})
+    collections = tuple(limits.typed(name, str) for name in entry.get("collections", ()))
+    asked = entry.get("statistics", "").split(",")
+    return Listed(info, collections, tuple(name for name in asked if name in STATISTICS or name == HISTOGRAM))

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tensortap.core.errors import FormatError
-from tensortap.core.format import VERSION, container
+from tensortap.core.format import VERSION, container, limits
 from tensortap.core.stores import FolderStore, Store
 from tensortap.core.stores.direct import BLOCK, LEAST_BYTES, Staging
 from tensortap.core.stores.folder import write_all
 
 #: `rows` and `sparse_dims` are 0 for a dense tensor.
 LOCATION_FIELDS = ("file", "offset", "size", "checksum", "rows", "sparse_dims")
-#: The most elements that a sparse tensor may have when it is made dense on read.
-DENSE_LIMIT = 1 << 33
 _CHECKSUM_MODULUS = (1 << 53) - 111  # the largest prime that a float64 field holds exactly
 
 #: A dtype's safetensors code, and the NumPy type of its stored bytes. Complex numbers are stored as pairs of reals.
@@ -110,6 +109,17 @@ def _header(entries: tuple[tuple[str, str, tuple[int, ...], int], ...]) -> bytes
     return container.header(entries, {"tensortap_format": str(VERSION)}, BLOCK if is_large else 8)
 
 
+def whole_array(shape: Sequence[int], dtype: DTypeLike, place: str) -> NDArray[Any]:
+    """Zeros, to be filled from a sparse tensor or from shards."""
+    if math.prod(shape) <= limits.ASSEMBLED_ELEMENTS:
+        with suppress(MemoryError):
+            return np.zeros(shape, dtype)
+    raise FormatError(
+        f"{place} holds part of a tensor of shape {tuple(shape)}, which is more than fits in memory or than the limit "
+        f"of {limits.ASSEMBLED_ELEMENTS} elements. Read its statistics, or open the file with safetensors."
+    )
+
+
 def read_tensor(store: Store, key: str, dtype: str, shape: Sequence[int], location: Mapping[str, int]) -> NDArray[Any]:
     """One ranged read, checked and made dense."""
     place, size = f"{store.location}/{key}", location["size"]
@@ -124,9 +134,7 @@ def read_tensor(store: Store, key: str, dtype: str, shape: Sequence[int], locati
         values = (values.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else values.copy()
         if not sparse_dims:
             return values.reshape(shape)
-        if math.prod(shape) > DENSE_LIMIT:
-            raise ValueError(f"a dense array of shape {tuple(shape)} has more than {DENSE_LIMIT} elements")
-        dense = np.zeros(shape, values.dtype)
+        dense = whole_array(shape, values.dtype, place)
         indices = np.frombuffer(data, "<i8", rows * sparse_dims).reshape(sparse_dims, rows)
         dense[tuple(indices)] = values.reshape(rows, *shape[sparse_dims:])
     except (ValueError, IndexError) as error:

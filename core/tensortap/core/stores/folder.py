@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -10,6 +11,8 @@ from typing import BinaryIO
 from tensortap.core.errors import ObjectMissing, StoreError
 
 _PARTIAL = ".partial"
+_NONBLOCK = getattr(os, "O_NONBLOCK", 0)
+_MOST_DEPTH = 100
 
 
 class FolderStore:
@@ -62,16 +65,22 @@ class FolderStore:
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         path = self.path(key)
         try:
-            with open(path, "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                file.seek(min(start, size))
-                return file.read(max(0, (size if stop is None else min(stop, size)) - start))
+            # Opening a named pipe would otherwise wait for ever.
+            with open(path, "rb", opener=lambda name, flags: os.open(name, flags | _NONBLOCK)) as file:
+                status = os.fstat(file.fileno())
+                size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+                if (count := (size if stop is None else min(stop, size)) - start) <= 0:
+                    return b""
+                file.seek(start)
+                return file.read(count)
         except (FileNotFoundError, NotADirectoryError):
             raise ObjectMissing(f"{path} does not exist.") from None
         except OSError as error:
             raise StoreError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
     def list(self, folder: str) -> dict[str, int]:
+        if folder.count("/") >= _MOST_DEPTH:
+            raise StoreError(f"{self.location} has folders nested deeper than {_MOST_DEPTH}. Remove them.")
         sizes = {}
         for entry in self._entries(folder):
             key = f"{folder}/{entry.name}" if folder else entry.name

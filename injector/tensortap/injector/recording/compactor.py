@@ -14,9 +14,10 @@ from tensortap.core.format.segment import merge_segments
 from tensortap.core.stores import FolderStore
 
 FAN_IN = 8
-_LARGEST_MERGE = 2 << 30
+#: Segments that have this many bytes between them, in all or in their headers, are merged for the last time.
+_FINAL_BYTES, _FINAL_HEAD_BYTES = 1 << 30, 64 << 20
 #: Bounds the time that a process spends merging as it exits.
-_LARGEST_LAST_MERGE = 128 << 20
+_LARGEST_LAST_MERGE = 256 << 20
 _PATIENCE_SECONDS = 30.0
 
 
@@ -54,20 +55,22 @@ class Compactor:
             if size > _LARGEST_LAST_MERGE:
                 break
             count += 1
-        if count > 1:
-            self._merge_last(count)
+        self._merge_last(count)
 
     def _merge_equals(self) -> None:
         while self._arrived:
             segment = self._arrived.popleft()
             self._segments = [*self._segments, segment] if segment else []
+            sizes, heads = map(self._size, self._segments), (key.head for key in self._segments)
+            if sum(sizes) >= _FINAL_BYTES or sum(heads) >= _FINAL_HEAD_BYTES:
+                self._merge_last(len(self._segments))
+                self._segments = []
             while len(last := self._segments[-FAN_IN:]) == FAN_IN and len({key.last - key.first for key in last}) == 1:
-                if sum(map(self._size, last)) > _LARGEST_MERGE:
-                    self._segments = []  # large enough as they are
-                else:
-                    self._merge_last(FAN_IN)
+                self._merge_last(FAN_IN)
 
     def _merge_last(self, count: int) -> None:
+        if count < 2:
+            return
         try:
             self._segments[-count:] = [merge_segments(self._store, self._segments[-count:])]
         except TensortapError as error:
