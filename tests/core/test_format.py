@@ -16,7 +16,7 @@ SEEDED = settings(derandomize=True, deadline=None, max_examples=80)
 STREAM = Stream.new("0123abcd", "worker")
 DTYPES = st.sampled_from(["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64"])
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=4))
-COLUMNS = [Column("a", "float32", 0, ("value",)), Column("b/é", "float32", 1, ("min", "max"))]
+COLUMNS = [Column("a", "float32", 0, ("value",)), Column("b/é", "float32", 1, ("dead_units", "saturated"))]
 
 
 @SEEDED

@@ -10,10 +10,12 @@ import pytest
 from smdebug import modes
 from smdebug.exceptions import NoMoreData, StepNotYetAvailable
 from tensortap.core.errors import FormatError
+from tensortap.core.format.keys import parse_index
 from tensortap.core.format.segment import Shard
 from tensortap.core.stores import FolderStore
 from tensortap.injector.recording import writer
 from tensortap.trials import cache, create_trial, no_refresh, view
+from tests.support import wait_for
 from tests.support.recording import Recording, record_sample, weight
 
 
@@ -151,3 +153,31 @@ def test_a_newer_format_is_refused(tmp_path):
     start.write_text(json.dumps({"format": 99}))
     with pytest.raises(FormatError, match=r"format 99.*Upgrade"):
         create_trial(tmp_path)
+
+
+def test_following_a_job_fetches_only_its_new_records_even_when_they_are_merged(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 600)
+    recording, fetched, read = Recording(tmp_path, reductions="mean"), [], FolderStore.read
+
+    def counted(store, *span):
+        data = read(store, *span)
+        fetched.append(len(data) * (threading.current_thread() is threading.main_thread()))
+        return data
+
+    def train(steps):
+        for step in steps:
+            recording.step({f"w{number}": weight(step) for number in range(20)})
+        recording.recorder.flush(upload=False)
+
+    train(range(500))
+    trial = create_trial(tmp_path)
+    assert len(trial.tensor("w3").series("mean")[0]) == 500
+    for step in range(500, 510):
+        train([step])
+    wait_for(lambda: list(tmp_path.glob("index/*.000000000-000000007-*")), "a merge")
+    monkeypatch.setattr(FolderStore, "read", counted)
+    trial.refresh_data()
+    assert trial.tensor("w3").series("mean")[1].tolist() == [weight(step).mean() for step in range(510)]
+    segments = parse_index(FolderStore(str(tmp_path)).list("index"))[0].segments
+    assert sum(fetched) < sum(key.head for key in segments) + 20_000 < 500 * 20 * 88 // 10
+    recording.close()

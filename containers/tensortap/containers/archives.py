@@ -15,7 +15,13 @@ from tensortap.core.stores import FolderStore
 MOST_BYTES, MOST_MEMBERS, MOST_DEPTH = 16 << 30, 200_000, 100
 #: Of the extended headers that hold long names, which `tarfile` reads into memory.
 _MOST_HEADER_BYTES = 64 << 10
-_EXTENDED = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+_EXTENDED = (
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+)
 
 
 class _Member(tarfile.TarInfo):

@@ -12,6 +12,7 @@ from tensortap.core.format.keys import Stream, StreamListing
 class Attempt:
     hosts: list[StreamListing] = field(default_factory=list)
     workers: list[StreamListing] = field(default_factory=list)
+    is_rerun: bool = False
 
     def is_of_launch(self, stream: Stream) -> bool:
         return any(other.stream.token == stream.token for other in (*self.hosts, *self.workers))
@@ -35,9 +36,9 @@ def group_attempts(listings: Iterable[StreamListing]) -> list[Attempt]:
         if attempt is None and attempts and attempts[-1].awaits(stream):
             attempt = attempts[-1]
         if attempt is None or (stream.role == "host" and attempt.has_rank_of(stream)):
-            attempts.append(attempt := Attempt())
+            attempts.append(attempt := Attempt(is_rerun=bool(attempts)))
         elif stream.size > 1 and attempt.has_rank_of(stream):  # a launcher has restarted its workers
             hosts, attempt.hosts = attempt.hosts, []
-            attempts.append(attempt := Attempt(hosts))
+            attempts.append(attempt := Attempt(hosts, is_rerun=True))
         (attempt.hosts if stream.role == "host" else attempt.workers).append(listing)
     return attempts

@@ -32,12 +32,14 @@ class CachedReads:
     def __init__(self, store: Store) -> None:
         self._store, self.location = store, store.location
         self.sizes: dict[str, int] = {}
+        #: Objects that are not worth fetching whole, since most of their content was read before it was merged.
+        self.in_part: set[str] = set()
         self._kept: OrderedDict[tuple[str, int, int | None], bytes] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
-        if self.sizes.get(key, _WHOLE_UP_TO + 1) <= _WHOLE_UP_TO:
+        if self.sizes.get(key, _WHOLE_UP_TO + 1) <= _WHOLE_UP_TO and key not in self.in_part:
             return self._read(key, 0, None)[start:stop]
         return self._read(key, start, stop)
 

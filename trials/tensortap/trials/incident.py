@@ -9,13 +9,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensortap.core.errors import TensorUnavailable, did_you_mean
+from tensortap.core.format.limits import STAGES
 from tensortap.core.modes import ModeKeys
 from tensortap.trials.index import Index
 from tensortap.trials.records import has_values
 from tensortap.trials.snapshot import Snapshot
 from tensortap.trials.timeline import key_of
 
-STAGES = ("input", "forward", "loss", "backward", "update")
 Arrays = dict[str, NDArray[Any]]
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap.core.errors import ConfigError
+from tensortap.core.errors import ConfigError, FormatError
 from tensortap.core.format.keys import Stream
 from tensortap.core.format.segment import Column
-from tensortap.core.format.tensors import LOCATION_FIELDS, read_tensor, readable_dtype
+from tensortap.core.format.tensors import LOCATION_FIELDS, read_tensor, readable_dtype, whole_array
+from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields, Floats, merge_shards, summarize
 from tensortap.core.stores import Store
 from tensortap.trials.timeline import Ints, pack, unpack
@@ -68,7 +69,10 @@ def summary_of(name: str, value: NDArray[Any], groups: tuple[str, ...]) -> list[
 
 @dataclass(frozen=True)
 class Stored(Records):
-    """Those in our own format. A merged tensor has `pieces`, row for row."""
+    """Those in our own format. A merged tensor has `pieces`, row for row.
+
+    The keys of TRAIN steps are `shift` above the stored ones.
+    """
 
     stream: Stream
     column: Column
@@ -76,19 +80,21 @@ class Stored(Records):
     shapes: Ints
     fields: Fields
     pieces: tuple[Stored, ...] = ()
+    shift: int = 0
 
     @classmethod
-    def of(cls, stream: Stream, column: Column, table: Floats) -> Stored:
-        keys, rows = np.unique(pack(table[:, 0], table[:, 1]), return_index=True)
+    def of(cls, stream: Stream, column: Column, table: Floats, shift: int) -> Stored:
+        steps = table[:, 1] + shift * (table[:, 0] == ModeKeys.TRAIN.value) if shift else table[:, 1]
+        keys, rows = np.unique(pack(table[:, 0], steps), return_index=True)
         table = table if len(rows) == len(table) and (np.diff(rows) > 0).all() else table[rows]
         shapes = table[:, 2 : 2 + column.ndim]
         fields = dict(zip(column.fields, table[:, 2 + column.ndim :].T, strict=True))
-        return cls(stream, column, keys, shapes.astype(np.int64), {**fields, "count": shapes.prod(axis=1)})
+        return cls(stream, column, keys, shapes.astype(np.int64), {**fields, "count": shapes.prod(axis=1)}, (), shift)
 
     def take(self, rows: NDArray[Any]) -> Stored:
         fields = {name: values[rows] for name, values in self.fields.items()}
         pieces = tuple(piece.take(rows) for piece in self.pieces)
-        return Stored(self.stream, self.column, self.keys[rows], self.shapes[rows], fields, pieces)
+        return Stored(self.stream, self.column, self.keys[rows], self.shapes[rows], fields, pieces, self.shift)
 
     def shape(self, row: int) -> tuple[int, ...]:
         return tuple(self.shapes[row].tolist())
@@ -99,14 +105,18 @@ class Stored(Records):
             with np.errstate(over="ignore"):
                 return np.full(self.shape(row), self.fields["value"][row], dtype)
         if self.pieces:
-            whole = np.empty(self.shape(row), dtype)
+            whole = whole_array(self.shape(row), dtype, store.location)
             for piece in self.pieces:
                 if piece.column.shard is not None and piece.fields["count"][row]:
                     spans = zip(piece.column.shard.offset, piece.shape(row), strict=True)
-                    whole[tuple(slice(start, start + size) for start, size in spans)] = piece.value(row, store)
+                    part = whole[(*(slice(start, start + size) for start, size in spans), ...)]
+                    if part.shape != piece.shape(row):
+                        raise FormatError(f"A shard of {self.column.name} lies outside it. Restore {store.location}.")
+                    part[...] = piece.value(row, store)
             return whole
         location = {name: int(self.fields[name][row]) for name in LOCATION_FIELDS}
-        key = self.stream.tensors_key(*unpack(int(self.keys[row])), location["file"])
+        mode, step = unpack(int(self.keys[row]))
+        key = self.stream.tensors_key(mode, step - self.shift * (mode is ModeKeys.TRAIN), location["file"])
         return read_tensor(store, key, self.column.dtype, self.shape(row), location)
 
 

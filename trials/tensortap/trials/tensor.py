@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensortap.core.errors import ShapeUnavailableForStep, TensorUnavailableForStep
+from tensortap.core.format import limits
 from tensortap.core.format.segment import Column
 from tensortap.core.kinds import TensorInfo
 from tensortap.core.modes import ModeKeys
@@ -141,7 +142,7 @@ class Tensor:
     def histogram(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[Ints, Floats]:
         """Counts and bin edges, as from `numpy.histogram`, of the finite values."""
         fields = self._fields_at(step_num, mode, worker, HISTOGRAM)
-        counts = np.array([fields[name][0] for name in BIN_FIELDS], np.int64)
+        counts = np.nan_to_num([fields[name][0] for name in BIN_FIELDS]).clip(0, limits.ELEMENTS).astype(np.int64)
         return counts, np.linspace(fields["low"][0], fields["high"][0], len(counts) + 1)
 
     def series(self, statistic: str = VALUE, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[Ints, Floats]:

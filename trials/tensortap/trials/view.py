@@ -40,7 +40,9 @@ class View(Snapshot):
             name = f"worker_{rank}.{ranks[rank]}" if ranks[rank] else f"worker_{rank}"
             ranks[rank] += 1
             unchanged = same is not None and same.name == name and same.listing.segments == listing.segments
-            self.workers.append(same if same and unchanged else Worker(name, listing, self.store, self._reads, same))
+            self.workers.append(
+                same if same and unchanged else Worker(name, listing, store, reads, same, attempt.is_rerun)
+            )
             self.workers[-1].listing = listing
         self.worker_names = [worker.name for worker in self.workers]
 

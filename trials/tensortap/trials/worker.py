@@ -11,22 +11,37 @@ import numpy as np
 from tensortap.core.errors import FormatError, NewerFormat
 from tensortap.core.format.keys import SegmentKey, StreamListing
 from tensortap.core.format.segment import Column, Contents, Segment, read_column, read_segment
+from tensortap.core.statistics import Floats
 from tensortap.core.stores import Store
+from tensortap.trials import resuming
 from tensortap.trials.cache import CachedReads, in_parallel
+from tensortap.trials.following import KnownColumns
 from tensortap.trials.records import Stored
 
 _COLUMNS_KEPT = 8
 
 
 class Worker:
-    """A snapshot: refreshing a trial makes new workers, which take over the headers that were already read."""
+    """A snapshot: refreshing a trial makes new workers, which take over what was already read.
+
+    With `is_rerun`, the path has an earlier attempt, whose checkpoint this one may have started from.
+    """
 
     def __init__(
-        self, name: str, listing: StreamListing, store: Store, reads: CachedReads, earlier: Worker | None
+        self,
+        name: str,
+        listing: StreamListing,
+        store: Store,
+        reads: CachedReads,
+        earlier: Worker | None,
+        is_rerun: bool,
     ) -> None:
+        self._is_rerun, self._known = is_rerun, earlier._known if earlier else KnownColumns()
         self.name, self.listing, self._store, self._reads = name, listing, store, reads
         self._recent: dict[Column, Stored] = {}
         known = earlier._headers if earlier else {}
+        read_up_to = max((key.last for key in known), default=-1)
+        reads.in_part.update(str(key) for key in listing.segments if key not in known and key.first <= read_up_to)
         self._headers: dict[SegmentKey, Segment | FormatError] = {k: known[k] for k in listing.segments if k in known}
 
     @cached_property
@@ -47,8 +62,14 @@ class Worker:
             return error
 
     @cached_property
+    def _lined_up(self) -> tuple[Contents, int]:
+        stored = Contents.joined([segment.contents for segment in self._segments])
+        first = resuming.first_step(stored) if self._is_rerun else 0
+        return resuming.shifted(stored, first), first
+
+    @property
     def contents(self) -> Contents:
-        return Contents.joined([segment.contents for segment in self._segments])
+        return self._lined_up[0]
 
     @cached_property
     def damage(self) -> list[str]:
@@ -76,8 +97,17 @@ class Worker:
     def _records(self, column: Column) -> Stored:
         """The last few are kept, or a loop over a tensor's steps would sort all of them at each."""
         if (found := self._recent.get(column)) is None:
-            segments = self.columns[column.name][column]
-            tables = in_parallel(lambda segment: read_column(self._reads, segment, column), segments, self._store)
-            found = Stored.of(self.listing.stream, column, np.concatenate(tables))
+            found = Stored.of(self.listing.stream, column, self._table(column), self._lined_up[1])
             self._recent = {**dict(list(self._recent.items())[1 - _COLUMNS_KEPT :]), column: found}
         return found
+
+    def _table(self, column: Column) -> Floats:
+        segments = self.columns[column.name][column]
+        table = self._known.extended(column, segments, self._reads, self._store)
+        if table is None:
+            table = np.concatenate(
+                in_parallel(lambda one: read_column(self._reads, one, column), segments, self._store)
+            )
+        if not self.listing.ended:
+            self._known.keep(column, table)
+        return table

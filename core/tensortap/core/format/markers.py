@@ -41,7 +41,7 @@ def read_marker(store: Readable, key: str) -> dict[str, Any]:
         text = store.read(key, 0, limits.MARKER_BYTES + 1)
         marker = check_version(limits.shallow(limits.parse_json(text, limits.MARKER_BYTES)), place)
         limits.check_members(marker, _MEMBERS)
-        if not 0 <= marker.get("time", -1) < _LATEST:
+        if not 0 <= marker.setdefault("time", 0) < _LATEST:
             raise ValueError("it has no proper time")
         for collection in marker.get("collections", ()):
             limits.check_members(collection, _COLLECTION, "name")

@@ -234,13 +234,17 @@ def read_column(store: Readable, segment: Segment, column: Column) -> Floats:
     block = segment.blocks[column]
     data = store.read(str(segment.key), block.start, block.start + block.size)
     _verify(len(data) == block.size and container.checksum(data) == block.checksum, store, segment.key, column)
+    return records_in(data, column, f"{store.location}/{segment.key}")
+
+
+def records_in(data: bytes, column: Column, place: str) -> Floats:
     table = np.frombuffer(data, "<f8").reshape(-1, column.width)
     try:
         limits.check_records(table, column.ndim, "value" in column.fields)
         if LOCATION_FIELDS[0] in column.fields:
             limits.check_places(table[:, [2 + column.ndim + column.fields.index(name) for name in LOCATION_FIELDS]])
     except ValueError as error:
-        raise _foreign(f"{store.location}/{segment.key}", error) from None
+        raise _foreign(place, error) from None
     return table
 
 

@@ -115,8 +115,8 @@ def whole_array(shape: Sequence[int], dtype: DTypeLike, place: str) -> NDArray[A
         with suppress(MemoryError):
             return np.zeros(shape, dtype)
     raise FormatError(
-        f"{place} holds part of a tensor of shape {tuple(shape)}, which is more than fits in memory or than the limit "
-        f"of {limits.ASSEMBLED_ELEMENTS} elements. Read its statistics, or open the file with safetensors."
+        f"{place} holds parts of a tensor of shape {tuple(shape)}, which is more than fits in memory or than the limit "
+        f"of {limits.ASSEMBLED_ELEMENTS} elements. Read its statistics, or open its files with safetensors."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -137,6 +138,7 @@ class Lanes:
             name=lane.name,
             kind=type(optimizer).__name__,
             groups=groups,
+            earlier_updates=_updates_made(optimizer),
             parameters=[parameter.name for parameter in lane.parameters],
         )
 
@@ -184,6 +186,13 @@ class Lanes:
     def _trained(self) -> set[int]:
         optimizers = [lane.optimizer for lane in self.held] + [reference() for reference in self._created]
         return {id(tensor) for optimizer in optimizers if optimizer is not None for tensor in held_by(optimizer)}
+
+
+def _updates_made(optimizer: Optimizer) -> int:
+    """By its own count, which a checkpoint restores. SGD keeps none."""
+    counts = [state.get("step") for state in optimizer.state.values() if isinstance(state, dict)]
+    plain = [count.item() if type(count) is torch.Tensor and not count.ndim else count for count in counts]
+    return max((int(count) for count in plain if isinstance(count, int | float) and math.isfinite(count)), default=0)
 
 
 def _is_setting(key: str, value: Any) -> bool:

@@ -8,7 +8,7 @@ import typer
 
 from tensortap.containers.messages import say
 from tensortap.core.errors import TensortapError
-from tensortap.sdk.cli import build, diagnose, export, ls, run, show, train
+from tensortap.sdk.cli import build, diagnose, export, ls, run, show, sync, train
 
 _app = typer.Typer(
     help="A flight recorder for model training that needs no change to the script.",
@@ -23,6 +23,7 @@ _app.command()(ls.ls)
 _app.command()(show.show)
 _app.command()(diagnose.diagnose)
 _app.command()(export.export)
+_app.command()(sync.sync)
 _app.command()(build.build)
 _app.command(hidden=True)(train.train)
 _app.command(hidden=True)(train.supervise)

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import os
 import shlex
+import tempfile
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,25 +16,30 @@ if TYPE_CHECKING:
     from tensortap.trials import Trial
 
 _WHERE = "A folder or an s3:// path."
+_TARGET = f"{_WHERE} Default: ./NAME-tensorboard, or ./NAME.parquet."
 
 
 def export(
     path: Annotated[str, typer.Argument(metavar="TRIAL", help=_WHERE)],
-    target: Annotated[str | None, typer.Argument(metavar="[OUT]", help=f"{_WHERE} Default: ./NAME-FORMAT.")] = None,
+    target: Annotated[str | None, typer.Argument(metavar="[OUT]", help=_TARGET)] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write scalars and histograms.")] = False,
+    parquet: Annotated[bool, typer.Option("--parquet", help="Write all statistics as one tidy table.")] = False,
     out: Annotated[str | None, typer.Option(help="The same as OUT.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a trial in another tool's format."""
     from tensortap.trials import create_trial
 
-    if not tensorboard:
-        raise ConfigError("Name the format to write: --tensorboard.")
+    if tensorboard == parquet:
+        raise ConfigError("Name one format to write: --tensorboard or --parquet.")
     if target and out:
         raise ConfigError(f"There are two places to write to, {target} and {out}. Give one.")
     with console(stderr=True).status("Exporting"):
         trial = create_trial(path)
-        facts, lines = _to_tensorboard(trial, target or out or f"{trial.name}-tensorboard")
+        if parquet:
+            facts, lines = _to_parquet(trial, target or out or ".")
+        else:
+            facts, lines = _to_tensorboard(trial, target or out or f"{trial.name}-tensorboard")
     if as_json:
         print_json({**facts, "gaps": notes(trial)})
     else:
@@ -58,3 +65,22 @@ def _to_tensorboard(trial: Trial, target: str) -> tuple[dict[str, Any], list[str
     lines.append(f"tensorboard --logdir {shlex.quote(store.location)}")
     listed = {name: sorted(getattr(done, name)) for name in ("scalars", "histograms", "without_histogram")}
     return {"path": store.location, **listed, "unreadable": done.unreadable}, lines
+
+
+def _to_parquet(trial: Trial, target: str) -> tuple[dict[str, Any], list[str]]:
+    """A target that does not end in .parquet is a folder for the file."""
+    from tensortap.trials.export.parquet import export_parquet
+
+    folder, name = os.path.split(target) if target.endswith(".parquet") else (target, f"{trial.name}.parquet")
+    store = open_store(folder or ".")
+    with tempfile.NamedTemporaryFile(prefix="tensortap-") as file:
+        done = export_parquet(trial, file.name)
+        lines = [f"{name} is left out. {reason}" for name, reason in done.unreadable.items()]
+        if not done.rows:
+            raise ConfigError(" ".join([f"{trial.path} has no numbers to export.", *notes(trial), *lines[:1]]))
+        store.put_file(name, file.name)
+    path = f"{store.location}/{name}"
+    return {"path": path, "rows": done.rows, "unreadable": done.unreadable}, [
+        *lines,
+        f"Wrote {done.rows} rows to {path}.",
+    ]
