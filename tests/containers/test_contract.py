@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import json
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
-
-import pytest
 
 from tensortap.containers.hyperparameters import Hyperparameters
 from tensortap.containers.layout import DEBUG_HOOK, HYPERPARAMETERS, Layout
-from tensortap.containers.secrets import REDACTED, redact, scrub
-from tensortap.containers.transfer import unpack
-from tensortap.core.errors import ConfigError
+from tensortap.core.secrets import REDACTED, redact, scrub
 from tests.support.cli import write_script
 
 TRAIN = """
@@ -68,14 +62,6 @@ def test_the_failure_file_keeps_the_scripts_words_and_chained_errors(tmp_path: P
     assert failure.startswith(f"In my own words.\ntrain.py exited with code 1. RuntimeError: with {REDACTED}\n")
     assert "KeyError: 'lost'" in failure
     assert "ZeroDivisionError" not in failure
-
-
-def test_an_archive_cannot_write_outside_its_folder(tmp_path: Path) -> None:
-    with tarfile.open(tmp_path / "code.tar.gz", "w:gz") as archive:
-        archive.addfile(tarfile.TarInfo("../escaped"), io.BytesIO())
-    with pytest.raises(ConfigError, match="outside"):
-        unpack(str(tmp_path / "code.tar.gz"), tmp_path / "code")
-    assert not (tmp_path / "escaped").exists()
 
 
 def test_secrets_are_found_by_name_and_by_look() -> None:

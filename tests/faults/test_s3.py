@@ -100,7 +100,7 @@ def test_credentials_that_have_expired_are_read_anew(s3, s3_bucket, tmp_path, mo
     s3.faults.add("expired")
     log_in("expired")
     store = open_store(s3_bucket)
-    with pytest.raises(StoreError, match="ExpiredToken. Renew"):
+    with pytest.raises(StoreError, match=r"ExpiredToken\. Renew"):
         store.put("key", b"data")
     log_in("renewed")
     store.put("key", b"data")

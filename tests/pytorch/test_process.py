@@ -108,6 +108,13 @@ def test_every_ending_flushes_the_trial_and_keeps_the_exit_code(forked, ending, 
     assert reason in trial.status_reason
 
 
+def test_a_secret_in_the_scripts_last_words_stays_out_of_the_trial(forked):
+    script = TRAIN + "raise ValueError('refused ' + os.environ['DB_PASSWORD'])"
+    run = forked.source(script, config=HEALTH, env={"DB_PASSWORD": "very-secret-value"}, code=1)
+    assert run.trial.status_reason == "ValueError: refused [redacted]"
+    assert not any(b"very-secret" in file.read_bytes() for file in run.folder.glob("trial/*/*"))
+
+
 def test_a_script_that_chains_signal_handlers_still_decides_when_to_exit(forked):
     script = """
         import signal

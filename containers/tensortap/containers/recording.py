@@ -57,7 +57,8 @@ class Recording:
 
         self._uploader = None
         if remote:
-            self._uploader = Uploader(self._store, open_store(remote), self._owns, say)
+            bound = parse_config(document).options.spool_megabytes
+            self._uploader = Uploader(self._store, open_store(remote), self._owns, say, bound)
             self._uploader.sync()
             self._uploader.start()
 

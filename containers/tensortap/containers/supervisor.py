@@ -16,10 +16,10 @@ from tensortap.containers.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
 from tensortap.containers.notices import Notices
 from tensortap.containers.recording import Recording
-from tensortap.containers.secrets import scrub
 from tensortap.containers.signals import STOPPING, Signals, describe_exit, grace_seconds, signal_name
 from tensortap.core import environment
 from tensortap.core.errors import ConfigError
+from tensortap.core.secrets import scrub
 
 #: Called several times a second while the job runs, so it must not block. It stops the job by returning the reason.
 Watch = Callable[[], str | None]

@@ -21,7 +21,6 @@ from tensortap.containers.notices import Notices
 from tensortap.containers.recording import Recording
 from tensortap.containers.requirements import overlay_environment
 from tensortap.containers.rules.checking import checked_rules
-from tensortap.containers.secrets import redact
 from tensortap.containers.signals import GRACE_VARIABLE, Signals, caught_signals, grace_seconds
 from tensortap.containers.supervisor import Outcome, Supervisor, script_variables, time_limit
 from tensortap.containers.transfer import unpack
@@ -29,6 +28,7 @@ from tensortap.containers.variables import network_variables, sagemaker_variable
 from tensortap.core import environment
 from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, TensortapError
+from tensortap.core.secrets import redact
 
 
 def main() -> int:

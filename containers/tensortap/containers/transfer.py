@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterable
@@ -11,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
+from tensortap.containers.archives import extract
 from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import FolderStore, is_s3, open_store, split_s3
@@ -54,20 +53,7 @@ def pack(file: BinaryIO, members: Iterable[Path]) -> None:
 
 
 def unpack(source: str, folder: Path) -> None:
-    """Unpacks a tar file, local or on S3. A link becomes a copy, and no member can land outside the folder."""
+    """Unpacks a tar file, local or on S3."""
     with tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
         path = download(source, Path(scratch))[0] if is_s3(source) else Path(source)
-        target = FolderStore(str(folder))
-        try:
-            with tarfile.open(path) as archive:
-                for member in archive:
-                    destination = Path(target.path(member.name))
-                    if member.isdir():
-                        destination.mkdir(parents=True, exist_ok=True)
-                    elif content := archive.extractfile(member):
-                        destination.parent.mkdir(parents=True, exist_ok=True)
-                        with destination.open("wb") as file:
-                            shutil.copyfileobj(content, file)
-                        os.chmod(destination, member.mode & 0o755 | 0o600)
-        except (tarfile.TarError, KeyError, EOFError, OSError) as error:
-            raise ConfigError(f"Cannot unpack the source code in {source}: {error}. Give a .tar.gz file.") from None
+        extract(path, folder, source)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import shlex
 from contextlib import suppress
 
 from tensortap.core.errors import StoreError, TrialNotFound
 from tensortap.core.format import keys
 from tensortap.core.stores import FolderStore, Store
+
+
+def advice(spool: object, remote: str) -> str:
+    return f"To upload it later: {shlex.join(['tensortap', 'sync', str(spool), remote])}"
 
 
 def sync(spool: FolderStore, remote: Store) -> dict[str, int]:

@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
+from tensortap.core.config.values import Options
 from tensortap.core.errors import ObjectMissing, StoreError
 from tensortap.core.format import keys, markers
 from tensortap.core.mirror import Mirror
 from tensortap.core.stores import FolderStore, Store
+from tensortap.core.sync import advice
 
 _ROUND_SECONDS = 1.0
 _MOST_ROUNDS_TO_CATCH_UP = 5
@@ -24,6 +26,7 @@ class _InRounds(ABC):
     """Uploads a folder in rounds, from a thread of its own."""
 
     _what: str
+    _advice = ""
 
     def __init__(self, spool: FolderStore, remote: Store, warn: Callable[[str], None]) -> None:
         self._spool, self._remote, self._warn = spool, remote, warn
@@ -47,7 +50,7 @@ class _InRounds(ABC):
                 cause = self._error or ("The upload hangs." if hangs else "The upload was interrupted.")
                 self._warn(
                     f"The {self._what} did not reach {self._remote.location}. {cause} "
-                    f"What is missing there is in {self._spool.location}."
+                    f"What is missing there is in {self._spool.location}.{self._advice}"
                 )
                 return False
         return True
@@ -107,9 +110,16 @@ class Uploader(_InRounds):
     _what = "trial"
 
     def __init__(
-        self, spool: FolderStore, remote: Store, owns: Callable[[keys.Stream], bool], warn: Callable[[str], None]
+        self,
+        spool: FolderStore,
+        remote: Store,
+        owns: Callable[[keys.Stream], bool],
+        warn: Callable[[str], None],
+        spool_megabytes: int = Options.spool_megabytes,
     ) -> None:
         super().__init__(spool, remote, warn)
+        self._most_kept = min(_KEPT_BYTES, (spool_megabytes << 20) // 4)
+        self._advice = f" {advice(spool.location, remote.location)}"
         self._owns = owns
         self._index: set[str] = set()
         self._kept: dict[str, int] = {}
@@ -150,7 +160,7 @@ class Uploader(_InRounds):
                 self._copy(key)
                 self._kept[key] = size
                 self._kept_bytes += size
-        while self._kept_bytes > _KEPT_BYTES or len(self._kept) > _KEPT_FILES:
+        while self._kept_bytes > self._most_kept or len(self._kept) > _KEPT_FILES:
             oldest = next(iter(self._kept))
             self._spool.delete(oldest)
             self._kept_bytes -= self._kept.pop(oldest)

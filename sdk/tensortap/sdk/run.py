@@ -21,6 +21,7 @@ from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError, StoreError, did_you_mean
 from tensortap.core.format.keys import INDEX
 from tensortap.core.stores import is_s3
+from tensortap.core.sync import advice
 from tensortap.sdk.plan import DEFAULT_OUTPUT, locate, new_job_name
 from tensortap.sdk.verdict import say_verdict
 
@@ -122,6 +123,6 @@ def run_in_image(plan: RunPlan, image: str, gpus: str | None = None, shm_size: s
     if delivered is not None:
         _conclude(plan, delivered)
     elif code > 128:
-        kept = f" What did not reach S3 is in {spool}." if spool.exists() else ""
+        kept = f" What did not reach S3 is in {spool}. {advice(spool, plan.trial)}" if spool.exists() else ""
         say(f"The container {describe_exit(128 - code)}.{kept}")
     return code

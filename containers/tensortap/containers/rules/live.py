@@ -18,11 +18,11 @@ from tensortap.containers.messages import say
 from tensortap.containers.recording import Recording
 from tensortap.containers.rules import webhook
 from tensortap.containers.rules.process import EvaluatorProcess
-from tensortap.containers.secrets import scrub
 from tensortap.containers.signals import TIMEOUT_VARIABLE, seconds_from
 from tensortap.core.config import RuleSpec
 from tensortap.core.config.rules import rule_entry
 from tensortap.core.errors import ConfigError, StoreError
+from tensortap.core.secrets import scrub
 from tensortap.core.stores import FolderStore
 from tensortap.trials.rules.configured import results_object
 from tensortap.trials.rules.specs import built_in_rule

@@ -149,6 +149,7 @@ HOOK: Mapping[str, Parameter] = {
     "nan_replay": Parameter(BOOLEAN, "Run the first non-finite step again, to find the layer at fault."),
     "save_incident_batch": Parameter(BOOLEAN, "Save the raw batch of the first non-finite step."),
     "queue_megabytes": Parameter(_whole(1), "The most memory that tensors waiting to be written may take."),
+    "spool_megabytes": Parameter(_whole(1), "The most disk that a worker's full tensors may take on their way to S3."),
     "export_tensorboard": Parameter(BOOLEAN, "Also write TensorBoard event files."),
     "tensorboard_dir": Parameter(TEXT, "The folder or s3:// path for TensorBoard event files."),
 }

@@ -115,6 +115,7 @@ class Options:
     nan_replay: bool = True
     save_incident_batch: bool = True
     queue_megabytes: int = 256
+    spool_megabytes: int = 8192
     export_tensorboard: bool = False
     tensorboard_dir: str | None = None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,13 @@ import boto3
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    IncompleteReadError,
+    NoCredentialsError,
+    ResponseStreamingError,
+)
 
 from tensortap.core import environment
 from tensortap.core.errors import ObjectMissing, StoreError
@@ -24,7 +30,11 @@ _MULTIPART_FROM = 256 << 20
 _ADVICE = {
     "NoSuchBucket": "Create the bucket, or check its name.",
     "AccessDenied": "Check that the credentials may list, get, put and delete objects there.",
+    "ExpiredToken": "Renew the credentials.",
+    "SlowDown": "S3 is throttling; try again later.",
 }
+_STALE_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired")
+_ATTEMPTS = 3
 
 
 class S3Store:
@@ -47,7 +57,7 @@ class S3Store:
             connect_timeout=5,
             read_timeout=30,
             max_pool_connections=32,
-            retries={"mode": "standard", "total_max_attempts": 3 if self._retries else 1},
+            retries={"mode": "standard", "total_max_attempts": _ATTEMPTS if self._retries else 1},
         )
         return (self._session or boto3.session.Session()).client("s3", config=config)
 
@@ -60,6 +70,8 @@ class S3Store:
             code = error.response.get("Error", {}).get("Code", "")
             if code == "NoSuchKey":
                 raise ObjectMissing(f"{place} does not exist.") from None
+            if code in _STALE_CREDENTIALS:  # boto3 refreshes those of a role, but reads a credentials file only once
+                vars(self).pop("_client", None)
             advice = _ADVICE.get(code, "Check the bucket, its region and the credentials.")
             raise StoreError(f"Cannot {verb} {place}: {code}. {advice}") from error
         except NoCredentialsError as error:
@@ -89,12 +101,18 @@ class S3Store:
             if stop is not None and stop <= start:
                 return b""
             span = f"bytes={start}-{'' if stop is None else stop - 1}"
-            try:
-                return self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, Range=span)["Body"].read()
-            except ClientError as error:
-                if error.response.get("Error", {}).get("Code") == "InvalidRange":
-                    return b""
-                raise
+            for _ in range(_ATTEMPTS - 1):
+                with suppress(IncompleteReadError, ResponseStreamingError):  # botocore's retries end with the headers
+                    return self._get(key, span)
+            return self._get(key, span)
+
+    def _get(self, key: str, span: str) -> bytes:
+        try:
+            return self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, Range=span)["Body"].read()
+        except ClientError as error:
+            if error.response.get("Error", {}).get("Code") == "InvalidRange":
+                return b""
+            raise
 
     def list(self, folder: str) -> dict[str, int]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix

@@ -19,7 +19,7 @@ from tensortap.core.format.markers import Markers
 from tensortap.core.format.segment import STEP_FIELDS, Contents, write_segment
 from tensortap.core.format.tensors import write_tensors
 from tensortap.core.modes import ModeKeys
-from tensortap.core.stores import FolderStore, open_store
+from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.core.stores.direct import Staging
 from tensortap.core.upload import Uploader
 from tensortap.injector.console import say
@@ -27,6 +27,7 @@ from tensortap.injector.recording.compactor import Compactor
 from tensortap.injector.recording.draft import Step, numbers_of
 from tensortap.injector.recording.rows import Rows, RowStep
 from tensortap.injector.recording.selection import Target
+from tensortap.injector.recording.spool import SpoolBudget
 
 if TYPE_CHECKING:
     from tensortap.injector.recording.board_feed import BoardFeed
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 #: Records are flushed early at this size, and dropped at twice that if they cannot be written.
 _BUFFER_BYTES = 8 << 20
 _MOST_ROW_BYTES = 512 << 10
+_FULL_TENSORS = "Full tensors of some steps"
+_SPOOL_IS_FULL = "The upload to S3 had fallen behind by spool_megabytes."
 _TRAIN = ModeKeys.TRAIN.value
 
 
@@ -44,7 +47,7 @@ class Destination:
     folder: str | None
     token: str
     remote: str | None = None
-    #: Where a supervisor says that the trial ends up, for messages.
+    #: Where a supervisor says that the trial ends up.
     shown: str = ""
 
     @property
@@ -55,13 +58,16 @@ class Destination:
 class Output:
     """Made, and told to wait for the upload, by the training thread. The rest runs in the writer's thread."""
 
-    def __init__(self, destination: Destination, stream: Stream, facts: Mapping[str, Any]) -> None:
+    def __init__(
+        self, destination: Destination, stream: Stream, facts: Mapping[str, Any], spool_megabytes: int
+    ) -> None:
         self._destination, self._stream, self._facts = destination, stream, facts
         self._store = FolderStore(destination.folder or tempfile.mkdtemp(prefix="tensortap-"))
         self.location = self._store.location
         self._markers = Markers(self._store, stream)
         self._compactor = Compactor(self._store, lambda error: self._warn(str(error)))
         self._staging = Staging()
+        self._spool = SpoolBudget(spool_megabytes << 20) if destination.remote or is_s3(destination.shown) else None
         self._uploader: Uploader | None = None
         self._board: BoardFeed | None = None
         self._started = self._warned = False
@@ -75,7 +81,7 @@ class Output:
         if destination.remote:
             with self._surviving("The upload"):
                 remote = open_store(destination.remote, retries=False)
-                self._uploader = Uploader(self._store, remote, stream.__eq__, say)
+                self._uploader = Uploader(self._store, remote, stream.__eq__, say, spool_megabytes)
                 with suppress(RuntimeError):  # the interpreter is exiting; `finish_upload` copes
                     self._uploader.start()
 
@@ -139,19 +145,19 @@ class Output:
 
     def _write_values(self, step: Step, cached: bool) -> dict[Target, tuple[int, ...]]:
         full = {target: reading.values for target, reading in step.draft.readings.items() if reading.values is not None}
-        if full:
-            with self._surviving("Full tensors of some steps"):
-                self._files += 1
-                key = self._stream.tensors_key(step.mode, step.number, self._files)
-                named = {target.column.name: values for target, values in full.items()}
-                places = dict(
-                    zip(
-                        named,
-                        write_tensors(self._store, key, self._files, named, None if cached else self._staging),
-                        strict=True,
-                    )
-                )
-                return {target: places[target.column.name] for target in full}
+        if not full:
+            return {}
+        self._files += 1
+        key = self._stream.tensors_key(step.mode, step.number, self._files)
+        named = {target.column.name: values for target, values in full.items()}
+        if self._spool and not self._spool.admit(self._store.path(key), sum(one.nbytes for one in named.values())):
+            self.lose(_FULL_TENSORS, _SPOOL_IS_FULL)
+            self._warn(f"full tensors are being left out. {_SPOOL_IS_FULL}")
+            return {}
+        with self._surviving(_FULL_TENSORS):
+            written = write_tensors(self._store, key, self._files, named, None if cached else self._staging)
+            places = dict(zip(named, written, strict=True))
+            return {target: places[target.column.name] for target in full}
         return {}
 
     def flush(self) -> None:

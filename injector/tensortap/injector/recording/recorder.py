@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import platform
 import sys
 import time
@@ -15,6 +16,7 @@ import numpy as np
 from tensortap.core.config import Config
 from tensortap.core.format.keys import Stream
 from tensortap.core.modes import ModeKeys
+from tensortap.core.secrets import scrub
 from tensortap.injector.console import say
 from tensortap.injector.recording.draft import Deferred, Draft, Step, TensorOps
 from tensortap.injector.recording.eval_cap import EvalCap
@@ -224,7 +226,8 @@ class Recorder:
     def fail(self, part: str, error: Exception) -> None:
         self._failed.add(part)
         where = traceback.extract_tb(error.__traceback__)[-1:]
-        reason = f"tensortap failed with {error!r}" + "".join(f" in {at.name}, line {at.lineno}" for at in where)
+        reason = f"tensortap failed with {scrub(repr(error), os.environ)}"
+        reason += "".join(f" in {at.name}, line {at.lineno}" for at in where)
         self.gap(f"{part}, from here on", f"{reason}.")
         say(f"stopped recording {part}: {reason}. Training goes on.")
 
@@ -237,7 +240,7 @@ class Recorder:
             self._explain_what_is_missing()
         self._closed = True
         if self._writer or not self.muted:
-            (self._writer or self._open()).close(status, reason)
+            (self._writer or self._open()).close(status, scrub(reason, os.environ))
 
     def _explain_what_is_missing(self) -> None:
         if not self._saved_from:
@@ -264,7 +267,8 @@ class Recorder:
             "options": vars(self.options),
             "collections": [collection.describe() for collection in self.config.collections],
         }
-        output = Output(self._destination, Stream.new(self._destination.token, "worker", self._rank, size), facts)
+        stream = Stream.new(self._destination.token, "worker", self._rank, size)
+        output = Output(self._destination, stream, facts, self.options.spool_megabytes)
         if self.options.export_tensorboard:
             output.feed_tensorboard(self.options.tensorboard_dir)
         self._writer = Writer(output, self.options.queue_megabytes << 20)

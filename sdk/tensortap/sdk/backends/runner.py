@@ -26,6 +26,7 @@ from tensortap.core.format import keys
 from tensortap.core.format.markers import Markers
 from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.core.upload import Uploader
+from tensortap.core.sync import advice
 from tensortap.sdk.plan import JobPlan
 
 LOG = "log.txt"
@@ -141,6 +142,7 @@ def _tidy(plan: JobPlan, folder: Path, result: Result) -> None:
         with suppress(StoreError):
             left -= set(open_store(plan.trial).list(""))
     if left:
-        result.warnings.append(f"Not all of the trial reached {plan.trial}. The rest is kept in {spool}.")
+        kept = f"The rest is kept in {spool}. {advice(spool, plan.trial)}"
+        result.warnings.append(f"Not all of the trial reached {plan.trial}. {kept}")
     else:
         shutil.rmtree(folder, ignore_errors=True)
