@@ -55,6 +55,7 @@ format:
 bench: environments peer
 	"$(BIN)/python" benchmarks/overhead.py --by-hand --smdebug "$(PEER)/bin/python"
 	"$(BIN)/python" benchmarks/footprint.py
+	"$(BIN)/python" -m benchmarks.scale --smdebug "$(PEER)/bin/python"
 	"$(CACHE)/environments/tensorflow/bin/python" benchmarks/other_frameworks.py keras keras-xla
 	"$(CACHE)/environments/mxnet/bin/python" benchmarks/other_frameworks.py mxnet mxnet-hybridized
 

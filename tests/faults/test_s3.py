@@ -14,6 +14,7 @@ from tests.faults.unreliable import unreliable
 from tests.support import wait_for
 from tests.support.cli import tensortap
 from tests.support.recording import Recording, weight
+from tests.support.s3 import DUMMY_AWS
 
 
 @pytest.fixture
@@ -93,7 +94,8 @@ def test_a_download_that_breaks_off_is_tried_again(s3, s3_bucket):
 
 def test_credentials_that_have_expired_are_read_anew(s3, s3_bucket, tmp_path, monkeypatch):
     def log_in(key):
-        (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=dummy\n")
+        secret = DUMMY_AWS["AWS_SECRET_ACCESS_KEY"]
+        (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={secret}\n")
 
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
@@ -102,6 +104,6 @@ def test_credentials_that_have_expired_are_read_anew(s3, s3_bucket, tmp_path, mo
     store = open_store(s3_bucket)
     with pytest.raises(StoreError, match=r"ExpiredToken\. Renew"):
         store.put("key", b"data")
-    log_in("renewed")
+    log_in(DUMMY_AWS["AWS_ACCESS_KEY_ID"])
     store.put("key", b"data")
     assert store.read("key") == b"data"

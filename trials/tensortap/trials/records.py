@@ -109,8 +109,8 @@ class Stored(Records):
             for piece in self.pieces:
                 if piece.column.shard is not None and piece.fields["count"][row]:
                     spans = zip(piece.column.shard.offset, piece.shape(row), strict=True)
-                    part = whole[(*(slice(start, start + size) for start, size in spans), ...)]
-                    if part.shape != piece.shape(row):
+                    part = np.atleast_1d(whole)[tuple(slice(start, start + size) for start, size in spans)]
+                    if part.size != piece.fields["count"][row]:
                         raise FormatError(f"A shard of {self.column.name} lies outside it. Restore {store.location}.")
                     part[...] = piece.value(row, store)
             return whole

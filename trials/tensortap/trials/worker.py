@@ -36,7 +36,8 @@ class Worker:
         earlier: Worker | None,
         is_rerun: bool,
     ) -> None:
-        self._is_rerun, self._known = is_rerun, earlier._known if earlier else KnownColumns()
+        self._is_rerun = is_rerun
+        self._known: KnownColumns = earlier._known if earlier else KnownColumns()
         self.name, self.listing, self._store, self._reads = name, listing, store, reads
         self._recent: dict[Column, Stored] = {}
         known = earlier._headers if earlier else {}

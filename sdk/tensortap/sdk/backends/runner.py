@@ -25,8 +25,8 @@ from tensortap.core.errors import StoreError, TensortapError
 from tensortap.core.format import keys
 from tensortap.core.format.markers import Markers
 from tensortap.core.stores import FolderStore, is_s3, open_store
-from tensortap.core.upload import Uploader
 from tensortap.core.sync import advice
+from tensortap.core.upload import Uploader
 from tensortap.sdk.plan import JobPlan
 
 LOG = "log.txt"
@@ -142,7 +142,7 @@ def _tidy(plan: JobPlan, folder: Path, result: Result) -> None:
         with suppress(StoreError):
             left -= set(open_store(plan.trial).list(""))
     if left:
-        kept = f"The rest is kept in {spool}. {advice(spool, plan.trial)}"
+        kept = f"The rest is kept in {spool}. {advice(spool, str(plan.trial))}"
         result.warnings.append(f"Not all of the trial reached {plan.trial}. {kept}")
     else:
         shutil.rmtree(folder, ignore_errors=True)
