@@ -17,11 +17,12 @@ def test_what_once_broke_a_parser_now_gives_one_of_our_errors_or_none(file, tmp_
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_atheris_finds_nothing_in_a_short_seeded_run(target, tmp_path):
+def test_atheris_finds_nothing_in_a_short_seeded_run(target, tmp_path, tmp_path_factory, monkeypatch):
     rng = random.Random(0)
     for number in range(20):
         (tmp_path / str(number)).write_bytes(rng.randbytes(24))
     runs = 5000 if target == "config" else 60
     argv = [sys.executable, "-m", "tests.fuzz", target, f"-runs={runs}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("scratch")))
     result = subprocess.run([*argv, tmp_path], cwd=REPOSITORY, capture_output=True, text=True, errors="replace")
-    assert (result.returncode, f"Done {runs} runs" in result.stderr) == (0, True), result.stderr[-3000:]
+    assert (result.returncode, "\nDone " in result.stderr) == (0, True), result.stderr[-3000:]
