@@ -150,6 +150,16 @@ def test_a_running_job_is_followed_until_it_falls_silent(copy_of, monkeypatch, t
     assert trial.status == "lost"
 
 
+def test_a_worker_may_be_one_of_tensorflows_devices(copy_of):
+    folder, device = copy_of("pytorch_workers"), "/replica:0/task:0/device:GPU:1"
+    expected = create_trial(folder).tensor("Two_Layers_fc1.weight").value(2, worker="worker_1")
+    for path in [*folder.glob("index/*/*worker_1*"), *folder.glob("collections/*/worker_1*")]:
+        path.rename(path.with_name(path.name.replace("worker_1", "_replica-0_task-0_device-GPU-1")))
+    trial = create_trial(folder)
+    assert trial.workers() == [device, "worker_0"]
+    np.testing.assert_array_equal(trial.tensor("Two_Layers_fc1.weight").value(2, worker=device), expected)
+
+
 def test_a_job_killed_before_it_wrote_its_collections_or_any_step(copy_of):
     shutil.rmtree((folder := copy_of("pytorch_killed")) / "collections")
     assert create_trial(folder).tensor_names(collection="losses") == ["CrossEntropyLoss_output_0"]

@@ -171,7 +171,9 @@ def test_wrong_parameters_are_refused_before_the_job(tmp_path):
 
 
 def test_in_a_job(workspace):
+    """The rule that fires is far behind when the script ends."""
     write_script("large.py", SOURCE)
+    write_script("slow.py", textwrap.dedent(SOURCE).replace("size = ", "__import__('time').sleep(0.1); size = "))
     write_script("typo.py", textwrap.dedent(SOURCE).replace("in self.names", "in ['gradeint']"))
     script = """
         import torch
@@ -182,15 +184,15 @@ def test_in_a_job(workspace):
             model(torch.full((1, 1), float(step))).sum().backward()
             optimizer.step()
     """
-    gradients = [CollectionConfig("gradients", {"save_interval": "5"})]
+    gradients = [CollectionConfig("gradients", {"save_interval": "1"})]
     rules = [
         JobRule.custom(name, "image", "ml.t3.medium", 10, source, "LargeGradient", **arguments)
-        for name, source, limit in (("fires", "large.py", "17"), ("quiet", "large.py", "99"), ("blind", "typo.py", "1"))
+        for name, source, limit in (("fires", "slow.py", "17"), ("quiet", "large.py", "99"), ("blind", "typo.py", "1"))
         for arguments in [{"rule_parameters": {"threshold": limit}, "collections_to_save": gradients}]
     ]
     estimator = Estimator(entry_point=write_script("train.py", script), rules=rules)
     estimator.fit(logs=False)
     fires, quiet, blind = estimator.latest_training_job.rule_job_summary()
     assert [one["RuleEvaluationStatus"] for one in (fires, quiet, blind)] == ["IssuesFound", "NoIssuesFound", "Error"]
-    assert "LargeGradient is met at step 20" in fires["StatusDetails"]
+    assert "LargeGradient is met at step 18" in fires["StatusDetails"]
     assert "no tensor 'gradeint'" in blind["StatusDetails"]

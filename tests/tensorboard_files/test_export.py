@@ -105,7 +105,7 @@ def test_the_command(workspace, s3_bucket):
     record_sample("run", reductions="l2")
     assert "Name the format" in tensortap("export", "run", code=2).stderr
     said = tensortap("export", "run", "--tensorboard").stdout
-    assert "No histogram of the 3 tensors" in said
+    assert "No histogram of 3 tensors" in said
     assert said.endswith(f"tensorboard --logdir {workspace}/run-tensorboard\n")
     facts = tensortap_json("export", "run", "--tensorboard", f"{s3_bucket}/board")
     assert (facts["path"], facts["histograms"], len(facts["scalars"])) == (f"{s3_bucket}/board", [], 4)

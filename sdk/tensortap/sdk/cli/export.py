@@ -50,6 +50,7 @@ def export(
 def _to_tensorboard(trial: Trial, target: str) -> tuple[dict[str, Any], list[str]]:
     """What was written, as data and as text."""
     from tensortap.trials.export.tensorboard import export_tensorboard
+    from tensortap.trials.rules.builtin.words import counted
 
     store = open_store(target)
     done = export_tensorboard(trial, store)
@@ -58,10 +59,11 @@ def _to_tensorboard(trial: Trial, target: str) -> tuple[dict[str, Any], list[str
         raise ConfigError(" ".join([f"{trial.path} has no numbers to export.", *notes(trial), *lines[:1]]))
     if done.without_histogram:
         lines.append(
-            f"No histogram of the {len(done.without_histogram)} tensors that were saved without their values. "
-            "For those, set save_histogram in the run's config."
+            f"No histogram of {counted(len(done.without_histogram), 'tensor')} saved without values. "
+            "To get them, set save_histogram in the run's config."
         )
-    lines.append(f"Wrote {len(done.scalars)} scalars and {len(done.histograms)} histograms. See them with:")
+    written = counted(len(done.scalars), "scalar"), counted(len(done.histograms), "histogram")
+    lines.append(f"Wrote {' and '.join(written)}. See them with:")
     lines.append(f"tensorboard --logdir {shlex.quote(store.location)}")
     listed = {name: sorted(getattr(done, name)) for name in ("scalars", "histograms", "without_histogram")}
     return {"path": store.location, **listed, "unreadable": done.unreadable}, lines
