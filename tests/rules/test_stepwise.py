@@ -102,6 +102,18 @@ def test_a_rule_that_never_had_its_data_says_so(trial, capsys):
     assert "had its data at no step. This run has no tensor 'Net_fc.weigh'. Did you mean" in capsys.readouterr().out
 
 
+def test_the_health_records_steps_do_not_come_between_a_rules(tmp_path):
+    class Moved(Rule):
+        def invoke_at_step(self, step):
+            tensor = self.base_trial.tensor("Net_fc.weight")
+            self.report["Details"][step] = [tensor.value(one).max() for one in tensor.prev_steps(step, 2)]
+
+    record_sample(tmp_path, health_record=True, save_interval=4)
+    invoke_rule(rule := Moved(trial := create_trial(tmp_path)), 6, 7)
+    assert rule.report["Details"] == {6: [weight(0).max(), weight(4).max()]}
+    assert len(trial.tensor("Net_fc.weight").steps()) > 2
+
+
 def test_a_rule_can_end_itself_and_pass_over_steps(trial):
     class Ending(Rule):
         def invoke_at_step(self, step):

@@ -39,11 +39,12 @@ class Index:
     """Attributes:
     follows: Whether reading looks for new steps first.
     patience: The most seconds that anyone may wait for a step.
+    counts_values_only: Whether a tensor that has values at some steps counts as saved at only those.
     """
 
     def __init__(self, store: Store, attempt: int, within: StepRange | None) -> None:
         self.store, self.reads, self.within = store, CachedReads(store), within
-        self.follows, self.patience = True, math.inf
+        self.follows, self.patience, self.counts_values_only = True, math.inf, False
         self.attempts = 0
         self._attempt, self._stale_at = attempt, 0.0
         self._view = view = self._list(None)

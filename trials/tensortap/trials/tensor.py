@@ -73,7 +73,8 @@ class Tensor:
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         def steps(view: Snapshot) -> list[int]:
-            found = [r.keys for worker in view.sources(self.name, None) for r in view.records(self.name, worker, _any)]
+            saved = self._counted(view)
+            found = [r.keys for worker in view.holders(self.name) for r in view.records(self.name, worker, saved)]
             numbers = view.timeline.select(np.concatenate([np.empty(0, np.int64), *found]), mode)[0]
             return list((numbers if show_incomplete_steps else numbers[numbers < view.complete_below(mode)]).tolist())
 
@@ -91,7 +92,9 @@ class Tensor:
             return [
                 worker
                 for worker in view.sources(self.name, None)
-                if any(records.row(key) is not None for records in view.own_records(self.name, worker, _any))
+                if any(
+                    records.row(key) is not None for records in view.own_records(self.name, worker, self._counted(view))
+                )
             ]
 
         return self._index.read(workers)
@@ -152,6 +155,9 @@ class Tensor:
         steps = np.concatenate([np.empty(0, np.int64), *(steps for steps, _ in parts)])
         order = np.argsort(steps, kind="stable")
         return steps[order], np.concatenate([np.empty(0), *(derived(statistic, fields) for _, fields in parts)])[order]
+
+    def _counted(self, view: Snapshot) -> Wanted:
+        return has_values if self._index.counts_values_only and any(map(has_values, view.columns(self.name))) else _any
 
     def _fields_over(self, statistic: str, mode: ModeKeys, worker: str | None) -> list[tuple[Ints, Fields]]:
         """Runs of steps, each with the fields that give the statistic there."""

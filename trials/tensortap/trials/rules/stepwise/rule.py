@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tensortap.core.errors import RuleEvaluationConditionMet
@@ -43,8 +44,21 @@ class Rule(ABC):
         """Waits for the step. Raises `RuleEvaluationConditionMet` if the rule fires there."""
         self.base_trial.wait_for_steps([step])
         self.req_tensors.clear()
-        with no_refresh(self.trials):
+        with no_refresh(self.trials), _counting_values_only(self.trials):
             self.set_required_tensors(step)
             self.req_tensors.fetch()
             if self.invoke_at_step(step):
                 raise RuleEvaluationConditionMet(self.rule_name, step)
+
+
+@contextmanager
+def _counting_values_only(trials: Sequence[Trial]) -> Iterator[None]:
+    """These rules expect values at each of a tensor's steps, but the health record adds steps with only statistics."""
+    before = {trial._index: trial._index.counts_values_only for trial in trials}
+    try:
+        for index in before:
+            index.counts_values_only = True
+        yield
+    finally:
+        for index, counted in before.items():
+            index.counts_values_only = counted
