@@ -192,7 +192,7 @@ def test_a_refused_job_can_be_tried_again_and_a_running_one_keeps_its_code(
     with pytest.raises(TensortapError, match=r"ResourceLimitExceeded.*Service Quotas"):
         make().fit(job_name="once")
     make().fit(job_name="once", wait=False)
-    assert platform.calls["CreateTrainingJob"] == 6
+    assert platform.calls["CreateTrainingJob"] == 5
     write_script("train.py", "another")
     with pytest.raises(ConfigError, match="already has a job once"):
         make().fit(job_name="once")
