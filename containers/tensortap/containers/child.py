@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 from tensortap.core.errors import ConfigError
 
-_TAIL_BYTES = 64 << 10
+#: Room for the tracebacks of a host's many workers, of which the first matters.
+_TAIL_BYTES = 512 << 10
 _PR_SET_PDEATHSIG = 1
 
 
@@ -56,7 +57,7 @@ class Child:
             raise ConfigError(
                 f"Cannot start {command.name}: {error.strerror}. Check that it is a program, and its arguments' size."
             ) from None
-        self._tail = b""
+        self._tail = bytearray()
         self._copier = threading.Thread(target=self._copy_stderr, daemon=True)
         self._copier.start()
 
@@ -85,14 +86,15 @@ class Child:
 
     def stderr_tail(self) -> str:
         self._copier.join(5)
-        return self._tail.decode(errors="replace")
+        return bytes(self._tail).decode(errors="replace")
 
     def _copy_stderr(self) -> None:
         if self._process.stderr is None:
             return
         with self._process.stderr as pipe:
             while chunk := os.read(pipe.fileno(), 1 << 16):
-                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+                self._tail += chunk
+                del self._tail[:-_TAIL_BYTES]
                 with suppress(OSError):  # go on draining, or the script would block
                     sys.stderr.buffer.write(chunk)
                     sys.stderr.buffer.flush()

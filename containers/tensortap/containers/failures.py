@@ -66,6 +66,8 @@ def find_failure(code: int, stderr: str) -> Failure:
 def _of_worker(rank: int, code: int, printed: str) -> Failure:
     """Once a process group is formed, PyTorch starts each line of a traceback with the worker's rank."""
     own = re.findall(rf"\[rank{rank}\]: (.*)", printed)
+    if own and code == -signal.SIGTERM:  # it had raised, and torchrun cut its exit short
+        code = 1
     return Failure(code, _last_traceback("\n".join(own) or _RANK.sub("", printed).strip()), rank)
 
 
