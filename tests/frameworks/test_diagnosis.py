@@ -15,6 +15,7 @@ FAULTS = {
     "exploding": ("exploding_gradients", ""),
     "no_learning": ("learning_rate_too_low", ""),
     "unscaled": ("unscaled_inputs", ""),
+    "integers": ("unscaled_inputs", ""),
     "softmax": ("softmax_before_loss", ""),
     "no_sigmoid": ("logits_to_nll_loss", ""),
     "cut_off": ("parameters_without_gradient", "fc0"),

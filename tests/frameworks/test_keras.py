@@ -62,7 +62,7 @@ def test_a_schedule_is_kept_for_fused_activations_and_optimizer_state(shared, su
     assert trial.tensor("Functional_conv2d.kernel").steps(modes.TRAIN) == [0, 2, 4]
     inner, activated = (trial.tensor(name).value(2, modes.TRAIN) for name in ("dense_output_0", "activation_output_0"))
     np.testing.assert_allclose(np.tanh(inner), activated, atol=1e-6)
-    assert trial.tensor("optimizer/Functional_conv2d.kernel/velocities").value(2, modes.TRAIN).min() > 0
+    assert trial.tensor("optimizer/Functional_conv2d.kernel/momentums").value(2, modes.TRAIN).std() > 0
 
 
 @cases("overflowing")

@@ -127,6 +127,7 @@ run("vanishing", widths=[16] * 14, activation="sigmoid", scale=0.5, adam=False, 
 run("exploding", widths=[32] * 10, scale=4.0, adam=False, rate=1e-7)
 run("no_learning", steps=STEPS, rate=0.0)
 run("unscaled", x=X * 1000 + 5000)
+run("integers", x=(X * 40 + 128).clip(0, 255).astype("uint8"))
 run("softmax", softmax=True)
 run("no_sigmoid", y=np.eye(4, dtype="float32")[Y], binary=True)
 run("cut_off", odd=cut)

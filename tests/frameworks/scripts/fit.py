@@ -141,16 +141,16 @@ class Noise(layers.Layer):
 
 
 def hard(**options):
-    """Random numbers, running averages, and operations that are fused when nothing else reads them."""
+    """Random numbers, running averages, and operations that are fused or reordered when nothing else reads them."""
     start()
     given = keras.Input([12])
     x = layers.Activation("tanh")(layers.Dense(128)(given))
     x = skip = layers.Reshape([4, 4, 8])(layers.Dropout(0.3)(Noise()(x) if BACKEND == "tensorflow" else x))
     x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(8, 3, padding="same")(x)))
-    x = layers.Activation("elu")(layers.Add()([layers.Conv2D(8, 3, padding="same")(x), skip]))
-    x = layers.LayerNormalization()(layers.Flatten()(x))
+    x = layers.Activation("swish")(layers.Add()([layers.Conv2D(8, 3, padding="same")(x), skip]))
+    x = layers.LayerNormalization()(layers.Flatten()(layers.Dropout(0.1)(x)))
     x = layers.Activation("sigmoid")(layers.Dense(16, kernel_regularizer="l2")(x))
-    train(keras.Model(given, layers.Dense(3)(x)), optimizer=keras.optimizers.Adam(0.01), **options)
+    train(keras.Model(given, layers.Dense(3)(x)), optimizer=keras.optimizers.SGD(0.03, momentum=0.9), **options)
 
 
 class Differences(keras.callbacks.Callback):

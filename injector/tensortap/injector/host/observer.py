@@ -41,7 +41,7 @@ class Backend(Protocol):
         """The length of its first axis."""
 
     def energies(self, tensors: Sequence[Any]) -> Any:
-        """A vector that has the sum of squares of each tensor, or a fixed multiple of it."""
+        """A vector that changes with the tensors, and is finite if they are: their sums of squares, or the like."""
 
     def send(self, report: Report) -> None: ...
 

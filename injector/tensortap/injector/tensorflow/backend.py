@@ -16,7 +16,7 @@ from tensortap.injector.host.arrays import Rows
 from tensortap.injector.host.reports import Report, converted
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.host.summaries import summarized
-from tensortap.injector.tensorflow import graphs, summaries, xla
+from tensortap.injector.tensorflow import graphs, recompute, summaries, xla
 
 
 class TensorFlowBackend:
@@ -57,6 +57,8 @@ class TensorFlowBackend:
         return tf.shape(tensor)[0] if tensor.shape.rank else None
 
     def energies(self, tensors: Sequence[Any]) -> Any:
+        if not (tf.executing_eagerly() or xla.is_compiling()):
+            tensors = [operand for tensor in tensors for operand in recompute.operands(tensor)]
         with record.stop_recording():
             return tf.stack([tf.nn.l2_loss(x if x.dtype == tf.float32 else tf.cast(x, tf.float32)) for x in tensors])
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensortap.injector.host.reports import ACTIVATIONS, Packing, Relay, Report, Tensors, converted
-from tensortap.injector.tensorflow.recompute import Recomputer
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, Packing, Relay, Report, Tensors, converted
+from tensortap.injector.tensorflow.recompute import Recomputer, may_be_fused, may_be_reordered
 
 #: The attribute of a graph that holds the end of its latest report.
 _LATEST = "_tensortap_latest"
@@ -24,10 +24,16 @@ def to_array(value: Any) -> Any:
 
 
 def leaving_fusions_alone(report: Report) -> Report:
-    if (part := report.parts.get(ACTIVATIONS)) is None:
-        return report
-    graph = tf.compat.v1.get_default_graph()
-    parts = {**report.parts, ACTIVATIONS: lambda: converted(part(), Recomputer(graph).copy)}
+    graph, parts = tf.compat.v1.get_default_graph(), dict(report.parts)
+
+    def recomputed(name: str, may_vanish: Callable[[Any], bool]) -> None:
+        parts[name] = lambda: converted(report.parts[name](), Recomputer(graph, may_vanish).copy)
+
+    if GRADIENTS in parts:
+        recomputed(GRADIENTS, may_be_reordered)
+    if ACTIVATIONS in parts:
+        _, results = Packing.of(report.parts[GRADIENTS if GRADIENTS in parts else ACTIVATIONS]())
+        recomputed(ACTIVATIONS, may_be_fused(results))
     return Report(report.receiver, report.numbers, parts)
 
 

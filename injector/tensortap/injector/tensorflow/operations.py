@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-_READS_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+READS_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
 def needed(fetches: Iterable[Any], fed: Set[Any]) -> set[Any]:
@@ -32,4 +32,4 @@ def source(tensor: Any) -> Any:
 
 def readers(tensor: Any) -> list[Any]:
     """The operations that use its values."""
-    return [reader for reader in tensor.consumers() if reader.type not in _READS_NO_VALUES]
+    return [reader for reader in tensor.consumers() if reader.type not in READS_NO_VALUES]

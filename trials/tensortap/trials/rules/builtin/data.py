@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -33,11 +34,16 @@ def unscaled_inputs(trial: Trial) -> Iterator[Finding]:
     inputs = record.of_kind(Kind.MODEL_INPUT)
     record.require("model inputs", [info.name for info in inputs])
     for info in inputs:
-        if "float" in trial.tensor(info.name).dtype and (
-            finding := _too_large(record, info) or _too_small(record, info)
-        ):
+        is_measure = "float" in trial.tensor(info.name).dtype or _is_pixels(record, info)
+        if is_measure and (finding := _too_large(record, info) or _too_small(record, info)):
             yield finding
             return
+
+
+def _is_pixels(record: Record, info: TensorInfo) -> bool:
+    """Integers are tokens or indices, unless the model's first weights multiply them."""
+    layers = (i for i in record.of_kind(Kind.LAYER_INPUT) if i.model == info.model and record.has_weights(i))
+    return any(first.layer_type.startswith(("Linear", "Dense", "Conv")) for first in islice(layers, 1))
 
 
 def _too_large(record: Record, info: TensorInfo) -> Finding | None:
