@@ -73,20 +73,19 @@ def beside_smdebug(folder: Path, smdebug: str) -> None:
     """The same script, for 1,000 steps and 13 tensors, under each."""
     for name, python in (("ours", sys.executable), ("smdebug", smdebug)):
         subprocess.run([python, str(HERE / "small_job.py"), folder / name], check=True, stdout=subprocess.DEVNULL)
-    for where, place in (("a folder", str), ("S3", upload)):
-        ours = read(sys.executable, "losses", place(folder / "ours"))
-        theirs = read(smdebug, "losses", place(folder / "smdebug"))
-        show(f"1,000 steps of 13 tensors, {where}", ours)
-        show(f"  smdebug, {theirs['seconds'] / ours['seconds']:.0f} times as long", theirs)
+    ours, theirs = read(sys.executable, "losses", folder / "ours"), read(smdebug, "losses", folder / "smdebug")
+    show("1,000 steps of 13 tensors, a folder", ours)
+    show(f"  smdebug, {theirs['seconds'] / ours['seconds']:.0f} times as long", theirs)
+    show("1,000 steps of 13 tensors, S3", read(sys.executable, "losses", upload(folder / "ours")))
 
 
 def long_runs(folder: Path, steps: int, tensors: int) -> None:
     for size in ((steps // 10, tensors), (steps, tensors // 10), (steps, tensors)):
         record_statistics(trial := folder / "{}x{}".format(*size), *size)
-        for where, place in (("a folder", str(trial)), ("S3", upload(trial))):
-            label = "{:,} steps of {:,} tensors, ".format(*size) + where
-            show(f"{label}: a series", read(sys.executable, "series", place))
-            show(f"{label}: diagnose", read(sys.executable, "diagnose", place))
+        label = "{:,} steps of {:,} tensors".format(*size)
+        show(f"{label}, a folder: a series", read(sys.executable, "series", trial))
+        show(f"{label}, S3: a series", read(sys.executable, "series", upload(trial)))
+        show(f"{label}, a folder: diagnose", read(sys.executable, "diagnose", trial))
         shutil.rmtree(trial)
 
 

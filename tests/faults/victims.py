@@ -29,7 +29,7 @@ def train(path, taken, busy):
     for step in range(100_000):
         recording.step({"loss": float(step), "w": weight(step)})
         taken.value = step
-        time.sleep(0.05)
+        time.sleep(0.03 if busy else 0.25)
 
 
 def kill(path, pid, taken, seconds):

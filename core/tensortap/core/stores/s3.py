@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ _ADVICE = {
 }
 _STALE_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired")
 _ATTEMPTS = 3
+_PART_BYTES, _PARTS_AT_ONCE = 16 << 20, 8
 
 
 class S3Store:
@@ -93,18 +95,33 @@ class S3Store:
                 self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=file, **self._encryption)
             else:
                 # No thread can be started while the interpreter exits, which is when the last upload happens.
-                parts = TransferConfig(multipart_chunksize=16 << 20, use_threads=False)
+                parts = TransferConfig(multipart_chunksize=_PART_BYTES, use_threads=False)
                 self._client.upload_fileobj(file, self._bucket, self._prefix + key, self._encryption, Config=parts)
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         with self._explained("read", key):
-            if stop is not None and stop <= start:
-                return b""
-            span = f"bytes={start}-{'' if stop is None else stop - 1}"
-            for _ in range(_ATTEMPTS - 1):
-                with suppress(IncompleteReadError, ResponseStreamingError):  # botocore's retries end with the headers
-                    return self._get(key, span)
-            return self._get(key, span)
+            if stop is None or stop - start <= 2 * _PART_BYTES or not self._retries:
+                return self._read_range(key, start, stop)
+            return b"".join(self._read_in_parts(key, range(start, stop, _PART_BYTES)))
+
+    def _read_in_parts(self, key: str, starts: range) -> Iterator[bytes]:
+        """One connection to S3 is much slower than several. A few at a time, since the object may be shorter."""
+        with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
+            for first in range(0, len(starts), _PARTS_AT_ONCE):
+                some = starts[first : first + _PARTS_AT_ONCE]
+                for part in pool.map(lambda at: self._read_range(key, at, min(at + _PART_BYTES, starts.stop)), some):
+                    yield part
+                    if len(part) < _PART_BYTES:
+                        return
+
+    def _read_range(self, key: str, start: int, stop: int | None) -> bytes:
+        if stop is not None and stop <= start:
+            return b""
+        span = f"bytes={start}-{'' if stop is None else stop - 1}"
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(IncompleteReadError, ResponseStreamingError):  # botocore's retries end with the headers
+                return self._get(key, span)
+        return self._get(key, span)
 
     def _get(self, key: str, span: str) -> bytes:
         try:

@@ -15,7 +15,7 @@ from tensortap.injector.recording.draft import Step
 from tensortap.injector.recording.output import Output
 from tensortap.injector.recording.rows import Row, RowStep
 
-FLUSH_SECONDS = 2.5
+FLUSH_SECONDS = 2.0
 #: How long training waits for a writer that makes no progress, before it drops steps instead.
 PATIENCE_SECONDS = 60.0
 _DRAIN_SECONDS = 0.5
@@ -116,7 +116,8 @@ class Writer:
                 self._write(*self._queue.popleft())
             else:
                 with suppress(Empty):
-                    self._wake.get(timeout=_DRAIN_SECONDS)
+                    until_flush = flushed + FLUSH_SECONDS - time.monotonic()
+                    self._wake.get(timeout=until_flush if 0 < until_flush < _DRAIN_SECONDS else _DRAIN_SECONDS)
             if self._dropped > dropped:
                 self._output.lose("Steps", "The disk stalled and the write queue was full.", self._dropped - dropped)
                 dropped = self._dropped
