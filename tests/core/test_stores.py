@@ -123,6 +123,6 @@ def test_other_addresses_are_refused(path: str) -> None:
 
 
 def test_a_long_range_is_read_in_parts(s3_bucket, monkeypatch):
-    monkeypatch.setattr(s3, "_PART_BYTES", 7)
+    monkeypatch.setattr("tensortap.core.stores.s3._PART_BYTES", 7)
     (store := open_store(s3_bucket)).put("key", data := bytes(range(140)))
     assert [store.read("key", 3, 130), store.read("key", 0, 1 << 50)] == [data[3:130], data]
