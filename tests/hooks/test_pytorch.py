@@ -218,7 +218,7 @@ def test_saved_tensors_are_copies_and_follow_their_collection(forked):
             train(model, 1)
         hook.save_tensor("final", np.ones(1))
         """,
-        said=["words is not saved. A trial holds numbers"],
+        said=["Not saved: words. A trial holds numbers"],
     )
     trial = run.trial
     assert {step: value[0] for step, value in trial.tensor("buffer").values().items()} == {0: 0, 2: 2, 4: 4}

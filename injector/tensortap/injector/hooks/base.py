@@ -221,7 +221,7 @@ class BaseHook(Settings[C]):
 
     def _warn(self, what: str, reason: str) -> None:
         if not self.dry_run and self._session.gap(what, reason):
-            say(f"{what} is not saved. {reason}")
+            say(f"Not saved: {what}. {reason}")
 
     def _take_over(self) -> bool:
         """Called as the script registers something. From here on, the steps are this hook's. False for a dry run."""

@@ -74,6 +74,7 @@ class Observer:
         self._lanes: ByIdentity[Lane] = ByIdentity()
         self._named: dict[str, Lane] = {}
         recorder.before_close.append(self.receivers.finish)
+        recorder.under_way = self.receivers.training.under_way
 
     def backward(self, backend: Backend, log: Log, loss: Any, pairs: Pairs) -> None:
         """`loss` is what was differentiated, with any scale still in it."""

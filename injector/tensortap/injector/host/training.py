@@ -46,6 +46,9 @@ class Training:
         step, due = self.rounds.expect(lane, replica)
         return self._parts.due(due) | self.last_step.wants(step)
 
+    def under_way(self) -> ModeKeys | None:
+        return ModeKeys.TRAIN if self._passes and self.rounds.open is None else None
+
     def expect_pass(self, new: Pass) -> set[str]:
         """The parts that are wanted of a pass whose numbers have come."""
         earlier = self._passes_to(new.parameters, new.replica)

@@ -43,7 +43,7 @@ def attach(session: Session) -> ExitStack:
 
 
 @never_compiled
-def outside_dynamo(hear: Function, original: Function, args: Any, kwargs: Any) -> Any:
+def _outside_dynamo(hear: Function, original: Function, args: Any, kwargs: Any) -> Any:
     """In a compiled function, Dynamo compiles every frame that runs. Ours must not be; the original's must still be."""
     callback = set_eval_frame(None)
 
@@ -59,6 +59,21 @@ def outside_dynamo(hear: Function, original: Function, args: Any, kwargs: Any) -
         return hear(run, args, kwargs)
     finally:
         set_eval_frame(callback)
+
+
+def heard_by(hear: Function, original: Function) -> Function:
+    """A wrapper that gives `hear` a function that runs the original, and the arguments."""
+
+    @never_compiled
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if get_eval_frame_callback() is None:
+            return hear(original, args, kwargs)
+        return _outside_dynamo(hear, original, args, kwargs)
+
+    return wrapper
 
 
 class _Entry:
@@ -114,16 +129,7 @@ class _Entry:
             tracker = None if self._session.keras_is_running else self._tracker or self._start()
             return run(*args, **kwargs) if tracker is None else method(tracker, run, args, kwargs)
 
-        @never_compiled
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                return original(*args, **kwargs)
-            if get_eval_frame_callback() is None:
-                return hear(original, args, kwargs)
-            return outside_dynamo(hear, original, args, kwargs)
-
-        return wrapper
+        return heard_by(hear, original)
 
     def step_wrapper(self, profile_hook_step: Function) -> Function:
         """PyTorch passes each optimizer class's `step` through this, when the class is first instantiated."""

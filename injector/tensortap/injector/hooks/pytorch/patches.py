@@ -21,7 +21,7 @@ from tensortap.injector.hooks.layers import Layer
 from tensortap.injector.host.models import ByIdentity
 from tensortap.injector.patches import patch
 from tensortap.injector.torch import context
-from tensortap.injector.torch.entry import outside_dynamo
+from tensortap.injector.torch.entry import heard_by
 from tensortap.injector.torch.scaling import Scaling
 
 Function = Callable[..., Any]
@@ -50,8 +50,8 @@ _state = _State()
 def install() -> None:
     """For good: taking a wrapper off would make Dynamo compile again."""
     patch(ExitStack(), nn.Module, "__call__", _module_call)
-    patch(ExitStack(), torch.autograd, "backward", functools.partial(_passing_to, _backward))
-    patch(ExitStack(), torch.amp.GradScaler, "scale", functools.partial(_passing_to, _scale))
+    patch(ExitStack(), torch.autograd, "backward", functools.partial(heard_by, _backward))
+    patch(ExitStack(), torch.amp.GradScaler, "scale", functools.partial(heard_by, _scale))
 
 
 def _module_call(original: Function) -> Function:
@@ -70,19 +70,6 @@ def _module_call(original: Function) -> Function:
         return listener.call(layer, module, functools.partial(original, self, *args, **kwargs), (args, kwargs))
 
     return __call__
-
-
-def _passing_to(hear: Function, original: Function) -> Function:
-    @context.never_compiled
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(*args, **kwargs)
-        if get_eval_frame_callback() is None:
-            return hear(original, args, kwargs)
-        return outside_dynamo(hear, original, args, kwargs)
-
-    return wrapper
 
 
 def _backward(run: Function, args: Any, kwargs: Any) -> None:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tensortap.core.errors import SMDebugTypeError
@@ -63,6 +64,7 @@ class KerasHook(TensorFlowHook, tf.keras.callbacks.Callback):  # type: ignore[mi
     @unconverted
     def save_tape_logs(self, model_inputs: Any = None, outputs: Any = None) -> None:
         """For the collections `inputs` and `outputs`."""
+        model_inputs = tf.nest.map_structure(lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, model_inputs)
         inputs = self._names.of_model("inputs", Kind.MODEL_INPUT, model_inputs)
         tensors = {**inputs, **self._names.of_model("predictions", Kind.MODEL_OUTPUT, outputs)}
         if self._registered:
@@ -93,7 +95,7 @@ class KerasHook(TensorFlowHook, tf.keras.callbacks.Callback):  # type: ignore[mi
             self._warn("Gradients and activations", "KerasHook gets them only from Keras on TensorFlow 2.")
         elif parts:
             self._fitted.report(model, parts)
-            if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            if model.distribute_strategy.num_replicas_in_sync > 1:
                 self._session.gap("Other replicas' gradients and activations", "Only the first replica's are saved.")
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
