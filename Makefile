@@ -30,6 +30,9 @@ environments:
 	@$(call environment,tensorflow,test-tensorflow)
 	@$(call environment,tensorflow-estimator)
 	@$(call environment,mxnet)
+	@$(call environment,ray,demo)
+	@$(call environment,sagemaker)
+	@$(call environment,sagemaker-v2)
 
 # The real smdebug, which the benchmarks and the differential test run beside us.
 peer:

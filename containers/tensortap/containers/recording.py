@@ -21,10 +21,21 @@ from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import StoreError, TensortapError
 from tensortap.core.format import keys
 from tensortap.core.format.markers import Markers, read_marker
-from tensortap.core.stores import FolderStore, open_store
+from tensortap.core.stores import FolderStore, Store, open_store
 from tensortap.core.upload import Uploader
 
 _OTHER_HOSTS_SECONDS = 60
+
+
+def worker_failure(store: Store, token: str) -> str:
+    """Why the first of a job's workers to fail says it did, or nothing."""
+    try:
+        streams = [found.stream for found in keys.parse_index(store.list(keys.INDEX)) if found.ended]
+        ends = [read_marker(store, one.end_key) for one in streams if (one.token, one.role) == (token, "worker")]
+    except TensortapError:
+        return ""
+    failures = sorted((end for end in ends if end.get("status") == "failed"), key=lambda end: end["time"])
+    return str(failures[0].get("reason", "")) if failures else ""
 
 
 class Recording:
@@ -90,13 +101,7 @@ class Recording:
         self._write(self._markers.beat)
 
     def worker_failure(self) -> str:
-        """Why the first of this job's workers to fail says it did, or nothing."""
-        try:
-            ends = [read_marker(self._store, found.stream.end_key) for found in self._workers() if found.ended]
-        except TensortapError:
-            return ""
-        failures = sorted((end for end in ends if end.get("status") == "failed"), key=lambda end: end["time"])
-        return str(failures[0].get("reason", "")) if failures else ""
+        return worker_failure(self._store, self._token)
 
     def end(self, status: str, reason: str, exit_code: int, give_up: Callable[[], bool], detail: str = "") -> None:
         facts = {"exit_code": exit_code, **({"detail": detail} if detail else {})}
@@ -127,10 +132,6 @@ class Recording:
 
     def _owns(self, stream: keys.Stream) -> bool:
         return stream.token == self._token
-
-    def _workers(self) -> list[keys.StreamListing]:
-        listings = keys.parse_index(self._store.list(keys.INDEX))
-        return [found for found in listings if self._owns(found.stream) and found.stream.role == "worker"]
 
     def _say_if_empty(self) -> None:
         from tensortap.trials import create_trial  # not before the script has had the machine's memory

@@ -49,7 +49,8 @@ class Origin:
 
     def speaks_for_the_run(self) -> bool:
         """Whether this process is the one that the user started. On SageMaker, every helper program is injected."""
-        return self._pid == str(os.getpid()) and not self.on_sagemaker and environment.JOB not in os.environ
+        in_a_job = self.on_sagemaker or environment.JOB in os.environ or "TRAINING_JOB_NAME" in os.environ
+        return self._pid == str(os.getpid()) and not in_a_job
 
 
 def _configured_file() -> str:

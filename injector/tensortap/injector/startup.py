@@ -21,6 +21,11 @@ ADAPTERS = {
     "tf_keras": "tensortap.injector.keras:attach_tf_keras",
     "mxnet": "tensortap.injector.mxnet:attach",
 }
+RAY_MODULES = (
+    "ray._private.worker",
+    "ray.train.v2._internal.execution.worker_group.worker",
+    "ray.tune.trainable.trainable",
+)
 _NO = ("0", "false", "no", "off")
 
 
@@ -36,6 +41,7 @@ def start() -> None:
     injection = _Injection(Origin.of_this_process())
     ImportWatcher(ADAPTERS, injection.attach).install()
     ImportWatcher(["smdebug"], _warn_if_shadowed).install()
+    ImportWatcher(RAY_MODULES, _follow_ray).install()
     # Registered before the script can register anything, so it runs after the script's own exit handlers.
     atexit.register(injection.finish)
 
@@ -44,6 +50,12 @@ def _warn_if_shadowed(name: str) -> None:
     from tensortap.core.shadow import warn_if_shadowed
 
     warn_if_shadowed()
+
+
+def _follow_ray(module: str) -> None:
+    from tensortap.injector import ray_workers
+
+    ray_workers.attach(module)
 
 
 class _Injection:

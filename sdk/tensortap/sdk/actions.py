@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tensortap.core.config.rules import is_web_address
 from tensortap.core.errors import ConfigError
+from tensortap.sdk.foreign import is_official
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Webhook:
 class ActionList:
     def __init__(self, *actions: StopTraining | Webhook | ActionList) -> None:
         self.actions: list[StopTraining | Webhook] = []
-        for action in actions:
+        for action in map(_as_ours, actions):
             if not isinstance(action, StopTraining | Webhook | ActionList):
                 raise ConfigError(
                     f"A {type(action).__name__} is not an action. Give rule_configs.StopTraining() or "
@@ -48,3 +49,11 @@ def Email(*args: object, **kwargs: object) -> NoReturn:
 
 
 SMS = Email
+
+
+def _as_ours(action: Any) -> Any:
+    if is_official(action, "ActionList"):
+        return ActionList(*action.actions)
+    if is_official(action, "Email") or is_official(action, "SMS"):
+        Email()
+    return StopTraining() if is_official(action, "StopTraining") else action

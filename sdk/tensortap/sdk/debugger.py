@@ -10,6 +10,7 @@ from typing import Any
 from tensortap.containers.rules.checking import checked_rules
 from tensortap.core.config import parse_config
 from tensortap.core.errors import ConfigError
+from tensortap.sdk.foreign import is_official
 
 
 @dataclass
@@ -44,6 +45,21 @@ class TensorBoardOutputConfig:
     container_local_output_path: str | None = None
 
 
+def checked_hook(given: Any, rules: object) -> DebuggerHookConfig | None:
+    """What the argument `debugger_hook_config` asks for. None if nothing is to be recorded."""
+    if is_official(given, "DebuggerHookConfig"):
+        paths = given.s3_output_path, given.container_local_output_path
+        return DebuggerHookConfig(*paths, given.hook_parameters, given.collection_configs)
+    if not isinstance(given, DebuggerHookConfig | bool | None):
+        raise ConfigError(
+            f"debugger_hook_config is a {type(given).__name__}. Give a tensortap.sdk.DebuggerHookConfig, None "
+            "for the health record, or False to record nothing."
+        )
+    if given is False and rules:
+        raise ConfigError("Rules need a trial, but debugger_hook_config is False. Remove one or the other.")
+    return None if given is False else given if isinstance(given, DebuggerHookConfig) else DebuggerHookConfig()
+
+
 def debug_document(config: DebuggerHookConfig, rules: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
     """The checked debughookconfig.json, less its paths."""
     document = {
@@ -56,6 +72,9 @@ def debug_document(config: DebuggerHookConfig, rules: Sequence[Mapping[str, Any]
 
 def collection_entries(collections: Sequence[CollectionConfig] | None, argument: str) -> list[dict[str, Any]]:
     collections = collections or []
-    if not isinstance(collections, list | tuple) or not all(isinstance(one, CollectionConfig) for one in collections):
+    # The official package turns the list into a set when it launches a job.
+    if not isinstance(collections, list | tuple | set) or not all(
+        isinstance(one, CollectionConfig) or is_official(one, "CollectionConfig") for one in collections
+    ):
         raise ConfigError(f'{argument} must be a list such as [CollectionConfig("gradients")].')
     return [{"CollectionName": one.name, "CollectionParameters": one.parameters} for one in collections]

@@ -12,8 +12,9 @@ from tensortap.containers import hyperparameters as names
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.sdk import backends
 from tensortap.sdk.cloud import CloudSettings, check_on_s3, is_on_sagemaker
-from tensortap.sdk.debugger import DebuggerHookConfig, TensorBoardOutputConfig, debug_document
+from tensortap.sdk.debugger import DebuggerHookConfig, TensorBoardOutputConfig, checked_hook, debug_document
 from tensortap.sdk.distribution import check_count, distribution_hyperparameters
+from tensortap.sdk.foreign import is_official
 from tensortap.sdk.job import TrainingJob
 from tensortap.sdk.plan import (
     TENSORBOARD_IN_CONTAINER,
@@ -177,20 +178,15 @@ class Estimator:
         return self._latest_plan.tensorboard
 
     def _board(self) -> TensorBoardOutputConfig | None:
-        if not isinstance(board := self.tensorboard_output_config, TensorBoardOutputConfig | None):
+        board = self.tensorboard_output_config
+        if not (isinstance(board, TensorBoardOutputConfig | None) or is_official(board, "TensorBoardOutputConfig")):
             raise ConfigError(
                 f"tensorboard_output_config is a {type(board).__name__}. Give a tensortap.sdk.TensorBoardOutputConfig."
             )
         return board
 
     def _hook(self) -> DebuggerHookConfig | None:
-        hook = self.debugger_hook_config
-        if not isinstance(hook, DebuggerHookConfig | bool | None):
-            raise ConfigError(
-                f"debugger_hook_config is a {type(hook).__name__}. Give a tensortap.sdk.DebuggerHookConfig, None "
-                "for the health record, or False to record nothing."
-            )
-        return None if hook is False else hook if isinstance(hook, DebuggerHookConfig) else DebuggerHookConfig()
+        return checked_hook(self.debugger_hook_config, self.rules)
 
     def _check_settings(self) -> None:
         """What can be checked without a network, and before the script exists."""
@@ -213,8 +209,6 @@ class Estimator:
             raise ConfigError("entry_point is missing. Name the script to run.")
         if hook := self._hook():
             debug_document(hook, rule_entries(self.rules))
-        elif self.rules:
-            raise ConfigError("Rules need a trial, but debugger_hook_config is False. Remove one or the other.")
         inside = {"checkpoint_local_path": self.checkpoint_local_path}
         if board := self._board():
             locate(board.s3_output_path)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+from tensortap.core.config import RuleSpec
 from tensortap.core.errors import TensortapError
 from tensortap.sdk.plan import JobPlan
 
@@ -48,28 +49,29 @@ class TrainingJob(ABC):
         Raises `JobFailed`, or `TimeoutError` after `timeout` seconds, in which case the job goes on.
         """
 
-    def _rule_statuses(
-        self, results: Mapping[str, Mapping[str, Any]], job_status: str, created: datetime, arn: str
-    ) -> list[dict[str, Any]]:
-        """`results` has, by name, what the supervisor has said of the rules so far."""
-        statuses = []
-        for spec in self._plan.rules:
-            result = results.get(spec.name, {})
-            status, details = result.get("status", "InProgress"), result.get("details", "")
-            if status == "InProgress" and job_status == "Stopping":
-                status = "Stopping"
-            elif status == "InProgress" and job_status != "InProgress":
-                status, details = (
-                    "Stopped" if job_status == "Stopped" else "Error",
-                    "The job ended before the rule did.",
-                )
-            statuses.append(
-                {
-                    "RuleConfigurationName": spec.name,
-                    "RuleEvaluationJobArn": f"{arn}/{spec.name}",
-                    "RuleEvaluationStatus": status,
-                    "StatusDetails": details,
-                    "LastModifiedTime": datetime.fromtimestamp(result["time"], timezone.utc) if result else created,
-                }
+
+def rule_statuses(
+    rules: Sequence[RuleSpec], results: Mapping[str, Mapping[str, Any]], job_status: str, created: datetime, arn: str
+) -> list[dict[str, Any]]:
+    """`results` has, by name, what the supervisor has said of the rules so far."""
+    statuses = []
+    for spec in rules:
+        result = results.get(spec.name, {})
+        status, details = result.get("status", "InProgress"), result.get("details", "")
+        if status == "InProgress" and job_status == "Stopping":
+            status = "Stopping"
+        elif status == "InProgress" and job_status != "InProgress":
+            status, details = (
+                "Stopped" if job_status == "Stopped" else "Error",
+                "The job ended before the rule did.",
             )
-        return statuses
+        statuses.append(
+            {
+                "RuleConfigurationName": spec.name,
+                "RuleEvaluationJobArn": f"{arn}/{spec.name}",
+                "RuleEvaluationStatus": status,
+                "StatusDetails": details,
+                "LastModifiedTime": datetime.fromtimestamp(result["time"], timezone.utc) if result else created,
+            }
+        )
+    return statuses

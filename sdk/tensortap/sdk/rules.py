@@ -13,6 +13,7 @@ from tensortap.core.config.rules import parse_rules, rule_entry
 from tensortap.core.errors import ConfigError
 from tensortap.sdk.actions import ActionList, Actions, StopTraining, Webhook
 from tensortap.sdk.debugger import CollectionConfig, collection_entries
+from tensortap.sdk.foreign import is_official, rule_arguments
 from tensortap.sdk.plan import Location
 
 
@@ -93,9 +94,20 @@ class ProfilerRule:
 
 
 def rule_entries(rules: Sequence[Rule]) -> list[dict[str, Any]]:
+    if isinstance(rules, list | tuple):
+        rules = [_as_ours(rule) for rule in rules]
     if not isinstance(rules, list | tuple) or not all(isinstance(rule, Rule) for rule in rules):
         raise ConfigError("rules must be a list such as [Rule.sagemaker(rule_configs.dead_relu())].")
     return [rule_entry(rule.spec) for rule in rules]
+
+
+def _as_ours(rule: Any) -> Any:
+    if is_official(rule, "ProfilerRule"):
+        ProfilerRule.sagemaker()
+    if not is_official(rule, "Rule"):
+        return rule
+    arguments = rule_arguments(rule)
+    return Rule.custom(**arguments) if "source" in arguments else Rule.sagemaker(**arguments)
 
 
 def _built_in(spec: RuleSpec) -> RuleSpec:

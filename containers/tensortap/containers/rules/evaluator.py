@@ -10,10 +10,11 @@ import os
 import sys
 import threading
 import time
+from functools import cached_property
 from typing import Any
 
 from tensortap.core.config.rules import parse_rules
-from tensortap.core.errors import ConfigError, ObjectMissing
+from tensortap.core.errors import ConfigError, ObjectMissing, StoreError, TrialNotFound
 from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.trials.index import Index
 from tensortap.trials.rules import Rule, evaluate
@@ -40,8 +41,12 @@ class _Spool(FolderStore):
 
 class _Evaluator:
     def __init__(self, folder: str, trial: str) -> None:
-        self._trial = Trial(Index(open_store(folder) if is_s3(folder) else _Spool(folder, trial), -1, None))
+        self._store = open_store(folder) if is_s3(folder) else _Spool(folder, trial)
         self._rules: dict[str, Rule] = {}
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return Trial(Index(self._store, -1, None))
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         (spec,) = parse_rules([request["rule"]])
@@ -53,7 +58,10 @@ class _Evaluator:
         except (Exception, SystemExit) as error:
             return {"broken": f"The rule could not be loaded: {error!r}."}
         rule = self._rules[spec.name]
-        return self._check(rule) if request["check"] else {"needs": list(rule.needs)}
+        try:
+            return self._check(rule) if request["check"] else {"needs": list(rule.needs)}
+        except (TrialNotFound, StoreError) as error:  # a job elsewhere has not begun it, or S3 does not answer now
+            return {"findings": [], "skipped": str(error), "crashed": False}
 
     def _check(self, rule: Rule) -> dict[str, Any]:
         began = time.process_time()

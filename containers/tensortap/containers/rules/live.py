@@ -7,21 +7,21 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tensortap.containers.child import Command
 from tensortap.containers.messages import say
-from tensortap.containers.recording import Recording
 from tensortap.containers.rules import webhook
 from tensortap.containers.rules.process import EvaluatorProcess
 from tensortap.containers.signals import TIMEOUT_VARIABLE, seconds_from
 from tensortap.core.config import RuleSpec
 from tensortap.core.config.rules import rule_entry
 from tensortap.core.errors import ConfigError, StoreError
+from tensortap.core.format.keys import Stream
 from tensortap.core.secrets import scrub
 from tensortap.core.stores import FolderStore
 from tensortap.trials.rules.configured import results_object
@@ -33,6 +33,21 @@ _LEAST_PAUSE_SECONDS = 1.0
 #: The last check of a job that was stopped gets no longer than this.
 _STOPPED_SECONDS = 5.0
 _MOST_FINDINGS = 20
+
+
+class Followed(Protocol):
+    """What the rules need of a trial's keeper. `Recording` describes each."""
+
+    path: str
+    whole: str
+    job_name: str
+    leads: bool
+    stream: Stream
+    rules: tuple[RuleSpec, ...]
+
+    def add_needs(self, needs: Sequence[Mapping[str, Any]]) -> None: ...
+
+    def keep(self, key: str, data: bytes) -> None: ...
 
 
 @dataclass
@@ -49,7 +64,7 @@ class _Result:
 class LiveRules:
     """The built-in rules share a process, and each custom rule has its own. A thread here waits on each process."""
 
-    def __init__(self, recording: Recording, report: Path | None) -> None:
+    def __init__(self, recording: Followed, report: Path | None) -> None:
         self._recording, self._report = recording, report
         self._results = {spec.name: _Result(spec.name) for spec in recording.rules}
         self._threads: list[threading.Thread] = []

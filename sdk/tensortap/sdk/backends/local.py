@@ -26,7 +26,7 @@ from tensortap.core.format import keys
 from tensortap.core.stores import open_store
 from tensortap.sdk.backends.runner import LOG, Result, layout_of
 from tensortap.sdk.backends.staging import stage
-from tensortap.sdk.job import JobFailed, TrainingJob, show_log
+from tensortap.sdk.job import JobFailed, TrainingJob, rule_statuses, show_log
 from tensortap.sdk.plan import JobPlan
 
 _START_SECONDS = 300
@@ -125,7 +125,7 @@ class _LocalJob(TrainingJob):
         # The runner removes the job's folder just before it reports, so what was last read there stands meanwhile.
         results = result.rules or layout_of(self._folder).read_rule_results()
         self._rule_results.update({one["name"]: one for one in results})
-        rules = self._rule_statuses(self._rule_results, status, self._created, f"local:{self.name}")
+        rules = rule_statuses(self._plan.rules, self._rule_results, status, self._created, f"local:{self.name}")
         description = {
             "TrainingJobName": plan.name,
             "TrainingJobStatus": status,

@@ -16,7 +16,7 @@ from tensortap.core.format import keys
 from tensortap.core.format.markers import read_marker
 from tensortap.sdk.backends.sagemaker.aws import Aws, AwsError
 from tensortap.sdk.backends.sagemaker.logs import Logs
-from tensortap.sdk.job import JobFailed, TrainingJob, show_log
+from tensortap.sdk.job import JobFailed, TrainingJob, rule_statuses, show_log
 from tensortap.sdk.plan import JobPlan
 
 _RUNNING = ("InProgress", "Stopping")
@@ -45,7 +45,9 @@ class SageMakerJob(TrainingJob):
             if status != "Failed" and (stop := notices.read_notice(self._trial, notices.STOP)):
                 status, description["StopReason"] = "Stopping" if status in _RUNNING else "Stopped", stop["reason"]
             by_name = {result["name"]: result for result in results}
-            statuses = self._rule_statuses(by_name, status, description["CreationTime"], description["TrainingJobArn"])
+            statuses = rule_statuses(
+                self._plan.rules, by_name, status, description["CreationTime"], description["TrainingJobArn"]
+            )
             description |= {"TrainingJobStatus": status, "DebugRuleEvaluationStatuses": statuses}
         if status == "Stopped" and "StopReason" not in description:
             limit = {"MaxRuntimeExceeded": "max_run", "MaxWaitTimeExceeded": "max_wait"}.get(

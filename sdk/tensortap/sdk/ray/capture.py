@@ -1,0 +1,99 @@
+"""Has all of a trainer's workers record into one trial."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensortap.containers.messages import say
+from tensortap.core import environment
+from tensortap.core.stores import is_s3
+from tensortap.injector import session, startup
+from tensortap.sdk.debugger import DebuggerHookConfig, checked_hook, debug_document
+from tensortap.sdk.plan import DEFAULT_OUTPUT, locate, new_job_name
+from tensortap.sdk.rules import Rule, rule_entries
+from tensortap.sdk.watched import WatchedTrial
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What turns injection on in a worker, which may be on another machine.
+
+    Attributes:
+        witness: For a trial in a folder, a file that the driver has written there.
+    """
+
+    document: Mapping[str, Any]
+    token: str
+    witness: str | None
+
+    def follow(self, until: ExitStack) -> None:
+        """The config's file stays, for the programs that the operator starts, until that stack is closed."""
+        if self.witness and not os.path.exists(self.witness):
+            say(
+                f"This worker's machine does not share {self.document['LocalPath']} with the driver, so its part of "
+                "the trial stays here. Record to S3, or to a folder that all machines mount."
+            )
+        config = Path(until.enter_context(tempfile.TemporaryDirectory(prefix="tensortap-")), "config.json")
+        config.write_text(json.dumps(self.document, default=str))
+        os.environ.update(dict.fromkeys((environment.CONFIG, environment.SMDEBUG_CONFIG), str(config)))
+        os.environ.update({environment.JOB: self.token, environment.DISABLE: "", environment.SHOWN_PATH: ""})
+        startup.start()
+
+
+class Capture:
+    """With no config and no rules, a driver that is itself recorded, as under `tensortap run`, keeps that one trial."""
+
+    def __init__(self, hook: DebuggerHookConfig | bool | None, rules: Sequence[Rule] | None, name: str) -> None:
+        self._trial: WatchedTrial | None = None
+        self._is_announced = False
+        self._dismissal = "", ""
+        self.path: str | None = None
+        running = session.running() if hook is None and not rules else None
+        self._inherits = running is not None
+        if running:
+            self.path = os.environ.get(environment.SHOWN_PATH) or running.destination.location
+        elif (config := checked_hook(hook, rules)) and not startup.is_turned_off():
+            document = debug_document(config, rule_entries(rules or []))
+            document["HookParameters"] = {"include_workers": "all", **(document["HookParameters"] or {})}
+            job_name = new_job_name(name)
+            self.path = f"{locate(config.s3_output_path or DEFAULT_OUTPUT)}/{job_name}/debug-output"
+            self._trial = WatchedTrial(document, self.path, job_name)
+
+    def actor_options(self) -> dict[str, Any]:
+        """A worker that is to get `Orders`, or to record nothing, must not start with the config that it inherits."""
+        return {} if self._inherits else {"runtime_env": {"env_vars": {environment.DISABLE: "1"}}}
+
+    def begin_attempt(self, global_step: int) -> Orders | None:
+        if (trial := self._trial) is None:
+            return None
+        if self._is_announced:
+            trial.begin_next_attempt(*self._dismissal, global_step=global_step)
+        else:
+            trial.announce()
+            self._is_announced = True
+            say(f"Recording to {trial.path}")
+        if is_s3(trial.path):
+            return Orders({**trial.document, "S3OutputPath": trial.path}, trial.stream.token, None)
+        witness = os.path.join(trial.path, trial.stream.start_key)
+        return Orders({**trial.document, "LocalPath": trial.path}, trial.stream.token, witness)
+
+    def note_dismissal(self, status: str, reason: str) -> None:
+        """The attempt's end is written when the next begins, so that no reader takes it for the trial's."""
+        self._dismissal = status, reason
+
+    def stop_reason(self) -> str:
+        return self._trial.stop_reason() if self._trial else ""
+
+    def rule_statuses(self) -> list[dict[str, Any]]:
+        return self._trial.rule_statuses() if self._trial else []
+
+    def end(self, status: str, reason: str) -> None:
+        if self._trial:
+            self._trial.end(status, reason)
