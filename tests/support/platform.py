@@ -223,6 +223,7 @@ class _Play:
             "inputdataconfig": {channel["ChannelName"]: {"TrainingInputMode": "File"} for channel in channels},
             "resourceconfig": {"current_host": host, "hosts": list(self._roots), "network_interface_name": "eth0"},
         }
+        configs["resourceconfig"]["current_instance_type"] = self._request["ResourceConfig"]["InstanceType"]
         for name, config in configs.items():
             (root / f"input/config/{name}.json").write_text(json.dumps(config))
         for channel in channels:

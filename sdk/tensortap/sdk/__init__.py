@@ -6,6 +6,7 @@ from tensortap.sdk.debugger import CollectionConfig, DebuggerHookConfig, TensorB
 from tensortap.sdk.estimator import Estimator
 from tensortap.sdk.frameworks import MXNet, PyTorch, TensorFlow
 from tensortap.sdk.job import JobFailed, TrainingJob
+from tensortap.sdk.official import add_debugger
 from tensortap.sdk.rules import ProfilerRule, Rule
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "TensorBoardOutputConfig",
     "TensorFlow",
     "TrainingJob",
+    "add_debugger",
     "rule_configs",
 ]
 

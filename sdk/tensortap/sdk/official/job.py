@@ -1,0 +1,160 @@
+"""One job of the official package: what we send along with it, and what the client does while it runs."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from tensortap.containers.layout import CARRIED, DEBUG_HOOK, Layout
+from tensortap.containers.messages import say
+from tensortap.containers.notices import RULES, read_notice
+from tensortap.containers.recording import worker_failure
+from tensortap.core import environment
+from tensortap.core.config.rules import rules_of
+from tensortap.core.errors import ConfigError, TensortapError
+from tensortap.core.format import keys
+from tensortap.core.secrets import scrub
+from tensortap.core.stores import is_s3, open_store
+from tensortap.sdk.carrying import config_files
+from tensortap.sdk.debugger import DebuggerHookConfig
+from tensortap.sdk.job import rule_statuses
+from tensortap.sdk.official.places import Ending, LocalMode, Place, SageMaker
+from tensortap.sdk.plan import DEFAULT_OUTPUT, locate
+from tensortap.sdk.watched import WatchedTrial
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What the SDK is about to start.
+
+    Attributes:
+        supervised: Whether the image's `train` runs. If not, the training process and this client share its work.
+    """
+
+    name: str
+    session: Any
+    local: bool
+    supervised: bool
+    isolated: bool
+    output: str | None
+    kms_key: str | None
+
+
+class Job:
+    """Attributes:
+    channels: The folders or s3:// paths to add to the job's, by name.
+    variables: What to add to its environment.
+    """
+
+    def __init__(self, launch: Launch, hook: DebuggerHookConfig, document: Mapping[str, Any]) -> None:
+        self.name, self._launch, self._hook, self._document = launch.name, launch, hook, document
+        root = f"{locate(hook.s3_output_path or launch.output or _default_output(launch))}/{launch.name}"
+        self.trial = f"{root}/debug-output"
+        if not launch.local and not is_s3(root):
+            raise ConfigError(f"A job on SageMaker cannot write to {self.trial}. Give an s3:// path as s3_output_path.")
+        if not launch.local and launch.isolated:
+            raise ConfigError("With network isolation, the job cannot upload its trial. Turn that off to record it.")
+        self._place: Place = LocalMode(self.trial) if launch.local else SageMaker(launch.session, launch.name, root)
+        self.channels: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
+        self._watched: WatchedTrial | None = None
+        self._stop_reason, self._created = "", datetime.now(timezone.utc)
+        self._ending: Ending | None = None
+        self._ended = threading.Event()
+
+    @contextmanager
+    def launching(self, waits: bool) -> Iterator[None]:
+        """Sets `channels` and `variables`. The block is the SDK's call. Its error is kept, unless a rule made it."""
+        if open_store(self.trial).list(keys.INDEX):
+            raise ConfigError(f"{self.trial} already holds a trial. Choose another job name.")
+        with ExitStack() as opened:
+            self.channels = opened.enter_context(self._place.open())
+            self._send_config()
+            threading.Thread(target=self._follow, args=(opened.pop_all(),), name=self.name, daemon=True).start()
+        say(f"The trial of {self.name} is {self.trial}")
+        try:
+            yield
+        except BaseException as error:
+            self._after_the_call(error)
+            if not (self._stop_reason and self._ending and isinstance(error, Exception)):
+                raise
+        else:
+            if waits or self._launch.local:
+                self._after_the_call(None)
+
+    def wait(self, timeout: float | None = None) -> None:
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"The job {self.name} has not ended. Wait again, or stop it.")
+
+    def rule_statuses(self) -> list[dict[str, Any]]:
+        if self._watched:
+            return self._watched.rule_statuses()
+        ended = self._ended.is_set()
+        told = read_notice(open_store(self.trial if ended else self._place.written), RULES) or ()
+        results, status = {result["name"]: result for result in told}, "Completed" if ended else "InProgress"
+        return rule_statuses(rules_of(self._document), results, status, self._created, f"local:{self.name}")
+
+    def _send_config(self) -> None:
+        launch, document = self._launch, self._document
+        if launch.supervised:
+            others = (path for spec in rules_of(document) for path in spec.other_trials)
+            if local := next((path for path in others if not is_s3(path)), None):
+                raise ConfigError(f"A rule compares with {local}, which the job cannot see. Copy that trial to S3.")
+        else:
+            self._watched = WatchedTrial(document, self.trial, self.name, self._place.written)
+            document = self._watched.document
+            self.variables = {
+                environment.CONFIG: str(Layout().channel(CARRIED) / DEBUG_HOOK),
+                environment.JOB: self._watched.stream.token,
+                environment.SHOWN_PATH: self.trial,
+            }
+        if launch.kms_key and not launch.local:
+            self.variables[environment.KMS_KEY] = launch.kms_key
+        paths = self._place.paths(self._hook.container_local_output_path)
+        for key, data in config_files(document, *paths).items():
+            open_store(self.channels[CARRIED]).put(key, data)
+
+    def _after_the_call(self, error: BaseException | None) -> None:
+        self._ending = self._ending or self._place.ending_after(error)
+        if self._ending:
+            self.wait()
+
+    def _follow(self, opened: ExitStack) -> None:
+        try:
+            with opened:
+                while not (ending := self._ending or self._place.ending()):
+                    if self._watched and (reason := self._watched.stop_reason()):
+                        if not self._stop_reason:
+                            say(f"{reason} Stopping the job {self.name}.")
+                        self._stop_reason = reason
+                        self._place.stop()
+                    time.sleep(_POLL_SECONDS)
+                if self._watched:
+                    self._watched.end(*self._verdict(ending, self._watched.stream.token))
+        except TensortapError as error:
+            say(f"The job {self.name} is no longer followed. {error}")
+        finally:
+            self._ended.set()
+
+    def _verdict(self, ending: Ending, token: str) -> Ending:
+        """A script that raised has said more of it than the SDK knows."""
+        status, reason = ending
+        if self._stop_reason:
+            return "stopped", self._stop_reason
+        if status == "failed":
+            reason = f"{reason} {worker_failure(open_store(self._place.written), token)}".strip()
+        return status, scrub(reason, os.environ)
+
+
+def _default_output(launch: Launch) -> str:
+    if launch.local:
+        return DEFAULT_OUTPUT
+    return f"s3://{launch.session.default_bucket()}/{launch.session.default_bucket_prefix or ''}"

@@ -1,0 +1,75 @@
+"""What is particular to version 2's estimators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tensortap.core.stores import is_s3
+from tensortap.sdk.foreign import is_official
+from tensortap.sdk.official.job import Job, Launch
+
+
+def own_settings(estimator: Any) -> tuple[Any, list[Any]]:
+    return estimator.debugger_hook_config or None, [rule for rule in estimator.rules or () if is_official(rule, "Rule")]
+
+
+def overrides(base: Any, prepare: Callable[[Launch], Job]) -> dict[str, Any]:
+    jobs: list[Job] = []
+
+    def fit(
+        self: Any,
+        inputs: Any = None,
+        wait: bool = True,
+        logs: Any = "All",
+        job_name: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        job = prepare(_launch(self, self._get_or_create_name(job_name)))
+        jobs[:] = [job]
+        with job.launching(wait):
+            channels = {name: path if is_s3(path) else f"file://{path}" for name, path in job.channels.items()}
+            variables = {**(self.environment or {}), **job.variables}
+            profiler_rules = [rule for rule in self.rules or () if not is_official(rule, "Rule")]
+            with _having(self, debugger_hook_config=False, rules=profiler_rules or None, environment=variables):
+                try:
+                    return base.fit(self, {**_named(inputs), **channels}, wait, logs, job.name, *args, **kwargs)
+                finally:
+                    if self.latest_training_job and self.latest_training_job.name == job.name:
+                        self.latest_training_job.rule_job_summary = job.rule_statuses
+
+    def latest_job_debugger_artifacts_path(self: Any) -> Any:
+        return jobs[0].trial if jobs else base.latest_job_debugger_artifacts_path(self)
+
+    return {"fit": fit, "latest_job_debugger_artifacts_path": latest_job_debugger_artifacts_path}
+
+
+def _launch(estimator: Any, name: str) -> Launch:
+    session = estimator.sagemaker_session
+    return Launch(
+        name=name,
+        session=session,
+        local=bool(session.local_mode),
+        supervised=not estimator.container_entry_point,
+        isolated=bool(estimator.enable_network_isolation()),
+        output=estimator.output_path,
+        kms_key=estimator.output_kms_key,
+    )
+
+
+def _named(inputs: Any) -> Mapping[str, Any]:
+    if inputs is None or isinstance(inputs, Mapping):
+        return inputs or {}
+    return {"training": inputs}
+
+
+@contextmanager
+def _having(estimator: Any, **settings: Any) -> Iterator[None]:
+    before = {name: getattr(estimator, name) for name in settings}
+    vars(estimator).update(settings)
+    try:
+        yield
+    finally:
+        vars(estimator).update(before)
