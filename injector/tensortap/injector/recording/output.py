@@ -25,6 +25,7 @@ from tensortap.core.upload import Uploader
 from tensortap.injector.console import say
 from tensortap.injector.recording.compactor import Compactor
 from tensortap.injector.recording.draft import Step, numbers_of
+from tensortap.injector.recording.reserve import Reserve
 from tensortap.injector.recording.rows import Rows, RowStep
 from tensortap.injector.recording.selection import Target
 from tensortap.injector.recording.spool import SpoolBudget
@@ -66,11 +67,12 @@ class Output:
         self.location = self._store.location
         self._markers = Markers(self._store, stream)
         self._compactor = Compactor(self._store, lambda error: self._warn(str(error)))
-        self._staging = Staging()
+        self._staging, self._reserve = Staging(), Reserve()
         self._spool = SpoolBudget(spool_megabytes << 20) if destination.remote or is_s3(destination.shown) else None
         self._uploader: Uploader | None = None
         self._board: BoardFeed | None = None
         self._started = self._warned = False
+        self._cause = ""
         self._files = self._flushes = self._buffered = 0
         self._steps, self._rows = array("d"), Rows()
         self._columns: defaultdict[Target, array[float]] = defaultdict(lambda: array("d"))
@@ -168,12 +170,19 @@ class Output:
                 self._write_segment()
             self._markers.beat()
         if self._buffered >= 2 * _BUFFER_BYTES:
-            self.lose("Steps", "The folder could not be written.", len(self._steps) // len(STEP_FIELDS))
-            self._clear_records()
+            self._drop_records()
+
+    def _drop_records(self) -> None:
+        reason = f"The folder could not be written: {self._cause}."
+        self.lose("Steps", reason, len(self._steps) // len(STEP_FIELDS))
+        self._clear_records()
 
     def close(self, status: str, reason: str) -> None:
         self.flush()
-        if self._board and self._lost:  # it failed in that flush
+        self._reserve.release()
+        if self._columns:
+            self._drop_records()
+        if self._lost:
             self.flush()
         with self._surviving(None):
             self._compactor.finish()
@@ -224,6 +233,7 @@ class Output:
             self._warn(f"{self.location} was removed, with the steps saved so far; later ones are saved there again.")
         self._markers.start(self._facts)
         self._started = True
+        self._reserve.take(self.location)
 
     @contextmanager
     def _surviving(self, lost: str | None) -> Iterator[None]:
@@ -231,9 +241,9 @@ class Output:
         try:
             yield
         except Exception as error:
-            cause = getattr(error.__cause__, "strerror", None) or repr(error)
+            self._cause = getattr(error.__cause__, "strerror", None) or repr(error)
             if lost:
-                self.lose(lost, f"Writing failed: {cause}.")
+                self.lose(lost, f"Writing failed: {self._cause}.")
             self._warn(str(error) if isinstance(error, OSError) else f"cannot write the trial: {error!r}.")
 
     def _warn(self, message: str) -> None:
