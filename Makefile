@@ -8,6 +8,8 @@ PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist worksteal
 # A command that runs its arguments beside a Docker engine with no network, such as `.ci/docker-sandbox run`.
 ENGINE ?=
 
+# For the sagemaker package, little of which is ever imported. To pip, NO_COMPILE=0 means not to compile.
+QUICKLY := PIP_NO_COMPILE=0 PIP_CONSTRAINT="$${PIP_CONSTRAINT:-} tests/official/constraints.txt"
 # $(call environment,FRAMEWORK,GROUPS)
 environment = PYTHON="$(PYTHON)" scripts/environment "$(CACHE)/environments/$(1)" $(1) $(2)
 
@@ -31,8 +33,8 @@ environments:
 	@$(call environment,tensorflow-estimator)
 	@$(call environment,mxnet)
 	@$(call environment,ray,demo)
-	@$(call environment,sagemaker)
-	@$(call environment,sagemaker-v2)
+	@$(QUICKLY) $(call environment,sagemaker)
+	@$(QUICKLY) $(call environment,sagemaker-v2)
 
 # The real smdebug, which the benchmarks and the differential test run beside us.
 peer:
