@@ -137,7 +137,7 @@ run("nan_input", x=planted(np.nan))
 run("nan_forward", x=planted(-8), odd=logarithm)
 run("nan_forward_compiled", x=planted(-8), odd=logarithm, compiled=True)
 run("nan_backward", x=planted(-7), odd=root)
-run("nan_backward_compiled", x=planted(-7), odd=root, compiled=True)
+run("nan_backward_compiled", x=planted(-7), odd=root, compiled=True, widths=[320, 320])
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,4 @@
-"""MXNet's arrays. A report is delivered at once, which waits for the engine."""
+"""MXNet's arrays. Delivering a report waits for the engine, so most steps put that off until the engine is busy."""
 
 from __future__ import annotations
 
@@ -15,10 +15,29 @@ from tensortap.injector.mxnet.replay import Replayed
 
 
 class MXNetBackend:
-    """`tracing` stands for the graph of a hybridized block while that is built."""
+    """Attributes:
+    tracing: Stands for the graph of a hybridized block while that is built.
+    postponed: The reports that wait for `catch_up`, while reports are being put off.
+    earlier: The weights that those reports are about, by the identity of their parameters.
+    """
 
     def __init__(self) -> None:
         self.tracing: object = None
+        self.postponed: list[Report] | None = None
+        self.earlier: dict[int, Any] = {}
+
+    def postpone(self, parameters: Sequence[Any]) -> None:
+        self.postponed, self.earlier = [], {id(parameter): parameter._data[0].copy() for parameter in parameters}
+
+    def catch_up(self) -> None:
+        """Call it before anything may overwrite the gradients."""
+        reports, self.postponed = self.postponed or [], None
+        try:
+            with mx.autograd.pause():
+                for report in reports:
+                    self.send(report)
+        finally:
+            self.earlier = {}
 
     def context(self) -> object:
         return self.tracing
@@ -34,7 +53,7 @@ class MXNetBackend:
     def read(self, variable: Any) -> Any:
         if isinstance(variable, mx.nd.NDArray):
             return variable
-        return variable._data[0] if variable._data else None
+        return self.earlier.get(id(variable), variable._data[0]) if variable._data else None
 
     def mean(self, tensor: Any) -> Any:
         return tensor.asnumpy().mean(dtype="float64")
@@ -48,7 +67,10 @@ class MXNetBackend:
         return mx.nd.multi_sum_sq(*arrays, num_arrays=len(arrays)) if arrays else None
 
     def send(self, report: Report) -> None:
-        summarized(report, _summary).deliver(lambda tensors: converted(tensors, _to_array))
+        if self.postponed is None:
+            summarized(report, _summary).deliver(lambda tensors: converted(tensors, _to_array))
+        else:
+            self.postponed.append(report)
 
 
 def _is_on_host(array: Any) -> bool:

@@ -80,6 +80,8 @@ class Blocks:
 
     def _call_model(self, original: Function, block: Any, args: tuple[Any, ...]) -> Any:
         scope, recording = self._scope, mx.autograd.is_recording()
+        if not recording and self._backend.postponed:
+            scope.guard("backward passes", self._backend.catch_up)
         self._calls[id(block)] += recording
         log = self._recorded if recording and self._calls[id(block)] <= _MOST_CALLS else Log(None)
         scope.thread.logs = [log] if recording or scope.guard(_PART, self._evaluation_is_due) else []
@@ -114,7 +116,7 @@ class Blocks:
         graph, observer = self._graphs.get(block), self._scope.observer
         if graph is not None and graph.is_repeatable:
             for log in self._scope.thread.logs:
-                log.crossings += graph.crossings(block, tensors_in(self._backend, args))
+                log.crossings += graph.crossings(block, tensors_in(self._backend, args), self._backend.read)
         elif graph is not None and observer.receivers.parts.ever_due(ACTIVATIONS):
             observer.recorder.gap(
                 f"Activations inside {type(block).__name__}",

@@ -25,6 +25,13 @@ def attach(session: Session) -> ExitStack:
         patch(undo, gluon.HybridBlock, "_get_graph", blocks.get_graph)
         patch(undo, mx.nd.NDArray, "backward", training.backward)
         patch(undo, mx.autograd, "backward", training.backward)
+        for owner, name in (
+            (gluon.Parameter, "grad"),
+            (gluon.Parameter, "zero_grad"),
+            (gluon.ParameterDict, "zero_grad"),
+        ):
+            patch(undo, owner, name, training.catching_up)
+        session.before_flush.append(lambda closing: training.catch_up())
         patch(undo, gluon.Trainer, "step", functools.partial(training.update, False))
         patch(undo, gluon.Trainer, "update", functools.partial(training.update, True))
         return undo.pop_all()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -28,9 +28,9 @@ class Graph:
         self._spec = json.loads(mx.sym.Group([s.as_nd_ndarray() for s in symbols.values()]).tojson()) if symbols else {}
         self.is_repeatable = all(map(_make_repeatable, self._spec.get("nodes", ())))
 
-    def crossings(self, block: Any, inputs: list[Any]) -> list[Crossing]:
-        """Those of one call, with tensors that are computed when the first of them is read."""
-        run = _Run(self, block, dict(zip(self._data, inputs, strict=False)))
+    def crossings(self, block: Any, inputs: list[Any], read: Callable[[Any], Any]) -> list[Crossing]:
+        """Those of one call, with tensors that are computed when the first of them is read. `read` gives a weight."""
+        run = _Run(self, block, dict(zip(self._data, inputs, strict=False)), read)
         results = {key: Replayed(run, place) for key, place in self._places.items()}
         return [
             Crossing(one.layer, one.is_output, [results[id(s)] for s in one.tensors if id(s) in results], None, True)
@@ -44,7 +44,8 @@ class Graph:
 
 
 class _Run:
-    def __init__(self, graph: Graph, block: Any, inputs: dict[str, Any]) -> None:
+    def __init__(self, graph: Graph, block: Any, inputs: dict[str, Any], read: Callable[[Any], Any]) -> None:
+        self._read = read
         self._graph, self._block, self._inputs, self._training = graph, block, inputs, mx.autograd.is_training()
 
     @cached_property
@@ -54,7 +55,8 @@ class _Run:
         names, given = symbol.list_inputs(), self._inputs
         context, parameters = next(iter(given.values())).context, self._block.collect_params()
         with mx.autograd.pause(self._training):
-            arrays = {name: given[name] if name in given else parameters[name].data(context) for name in names}
+            arrays = {name: given[name] if name in given else self._read(parameters[name]) for name in names}
+            arrays = {name: array.as_in_context(context) for name, array in arrays.items()}
             arrays.update({name: arrays[name].copy() for name in symbol.list_auxiliary_states()})
             outputs = run(*(arrays[name].as_nd_ndarray() for name in names))
         return outputs if isinstance(outputs, list) else [outputs]

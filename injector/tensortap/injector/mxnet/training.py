@@ -30,6 +30,7 @@ class Training:
     def backward(self, original: Function) -> Function:
         @functools.wraps(original)
         def backward(heads: Any, *args: Any, **kwargs: Any) -> Any:
+            self.catch_up()
             result = original(heads, *args, **kwargs)
             with mx.autograd.pause():
                 self._scope.guard("backward passes", self._report, heads)
@@ -37,12 +38,28 @@ class Training:
 
         return backward
 
+    def catch_up(self) -> None:
+        if self._backend.postponed is not None:
+            self._scope.guard("backward passes", self._backend.catch_up)
+
+    def catching_up(self, original: Function) -> Function:
+        """A script that takes hold of a gradient may clip or clear it."""
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            self.catch_up()
+            return original(*args, **kwargs)
+
+        return method
+
     def update(self, is_reduced: bool, original: Function) -> Function:
         """`is_reduced` says whether the gradients of all devices have been added up already."""
         scope = self._scope
 
         @functools.wraps(original)
         def step(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if len(self._backend.postponed or ()) > 1:  # a second update follows the pass, and may begin a step
+                self.catch_up()
             with mx.autograd.pause():
                 update = scope.guard("updates", self._before, trainer, is_reduced)
             result = original(trainer, *args, **kwargs)
@@ -65,7 +82,15 @@ class Training:
         if reached:
             means = [self._backend.mean(head) for head in tensors_in(self._backend, heads)]
             loss = np.asarray(sum(means) / len(reached[0]._data))
+            if np.isfinite(loss) and self._may_postpone(reached):
+                self._backend.postpone(reached)
             observer.backward(self._backend, log, loss, [(_gradient(v, False), v) for v in reached])
+
+    def _may_postpone(self, parameters: list[Any]) -> bool:
+        """Only on a step at which no tensor is due. A copy of a sparse table would cost more than the wait."""
+        receivers = self._scope.observer.receivers
+        is_dense = all(len(one._grad) == 1 and one._grad_stype == "default" for one in parameters)
+        return is_dense and not receivers.run(receivers.training.parts_due, None, 0)
 
     def _before(self, trainer: Any, is_reduced: bool) -> Update:
         optimizer = trainer._optimizer
