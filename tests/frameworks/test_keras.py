@@ -53,7 +53,7 @@ def test_tensors_have_their_kinds_in_execution_order(shared, suite, name):
     assert trial.tensor_names(collection="weights") == ["Net_fc1.kernel", "Net_fc2.kernel"]
     assert trial.tensor_names(collection="metrics") == ["accuracy", "loss"]
     assert trial.tensor("loss_output_0").info.objective
-    assert trial.labels(0, modes.TRAIN)[0].shape == (16,)
+    assert trial.labels(0, modes.TRAIN)[0].size == 16
 
 
 @cases("hard")

@@ -73,7 +73,8 @@ class Steps:
         """Tells whether `fit` may end with its next call of the step function. Early stopping ends it with an epoch."""
         steps, is_near = (getattr(callbacks, "params", None) or {}).get("steps"), None
         if steps and done < steps and not self._backend.refusal(callbacks.model):
-            at_once = int(getattr(callbacks.model, "steps_per_execution", None) or 1)
+            setting = getattr(callbacks.model, "steps_per_execution", None)  # tf-keras has it in a variable
+            at_once = int(setting.numpy() if setting is not None and hasattr(setting, "numpy") else setting or 1)
             is_near = done + at_once >= steps and (self._is_last_epoch or steps >= _LONG_EPOCH * at_once)
         self._scope.observer.receivers.training.last_step.is_near = is_near
 
