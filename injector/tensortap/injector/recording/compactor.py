@@ -44,10 +44,11 @@ class Compactor:
 
     def finish(self) -> None:
         """Merges the small segments at the end, so that most finished trials have just one."""
-        if self._thread:
-            self._thread.join(_PATIENCE_SECONDS)
-            if self._thread.is_alive():
+        waiting = None
+        while self._thread and self._thread.is_alive():
+            if waiting == (waiting := len(self._arrived)):  # it is stuck; the segments are readable as they are
                 return
+            self._thread.join(_PATIENCE_SECONDS)
         self._merge_equals()
         count, size = 0, 0
         for segment in reversed(self._segments):
