@@ -51,6 +51,7 @@ def run_offline(*command: object, cwd: Path, s3: bool = False, **variables: str)
                 "PYTHONPATH": SOURCE,
                 "TMPDIR": scratch,
                 "HOME": scratch,
+                "XDG_CACHE_HOME": str(CACHE.parent),
                 "OMP_NUM_THREADS": "1",
                 **variables,
             },
