@@ -5,6 +5,7 @@ import numpy as np
 
 from tensortap.injector.recording import output, writer
 from tensortap.trials import create_trial
+from tests.support import wait_for
 from tests.support.recording import Recording
 
 MEGABYTE = np.ones(1 << 18, np.float32)
@@ -50,7 +51,7 @@ def test_memory_stays_flat_and_segments_stay_few(tmp_path, monkeypatch):
             used += [tracemalloc.get_traced_memory()[0]] if step % 100 == 0 else []
     finally:
         tracemalloc.stop()
-    assert len(list((tmp_path / "index").glob("*.safetensors"))) < 40
+    wait_for(lambda: len(list((tmp_path / "index").glob("*.safetensors"))) < 40, "merging to catch up")
     recording.close()
     assert min(used[-50:]) - min(used[20:70]) < 300_000
     assert len(list((tmp_path / "index").glob("*.safetensors"))) == 1

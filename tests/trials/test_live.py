@@ -174,7 +174,7 @@ def test_following_a_job_fetches_only_its_new_records_even_when_they_are_merged(
     assert len(trial.tensor("w3").series("mean")[0]) == 500
     for step in range(500, 510):
         train([step])
-    wait_for(lambda: list(tmp_path.glob("index/*.000000000-000000007-*")), "a merge")
+    wait_for(lambda: list(tmp_path.glob("index/*.000000000-000000007-*.safetensors")), "a merge")
     monkeypatch.setattr(FolderStore, "read", counted)
     trial.refresh_data()
     assert trial.tensor("w3").series("mean")[1].tolist() == [weight(step).mean() for step in range(510)]

@@ -31,7 +31,7 @@ def export(
     from tensortap.trials import create_trial
 
     if tensorboard == parquet:
-        raise ConfigError("Name one format to write: --tensorboard or --parquet.")
+        raise ConfigError("Name the format to write: either --tensorboard or --parquet.")
     if target and out:
         raise ConfigError(f"There are two places to write to, {target} and {out}. Give one.")
     with console(stderr=True).status("Exporting"):
