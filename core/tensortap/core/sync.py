@@ -20,7 +20,7 @@ def sync(spool: FolderStore, remote: Store) -> dict[str, int]:
     The order is the uploader's, so the copy is a valid trial at any moment and this can be run again after a failure.
     """
     here = spool.list("")
-    listings = sorted(keys.parse_index(here), key=lambda listing: listing.stream.role == "host")
+    listings = keys.in_copy_order(keys.parse_index(here))
     if not listings:
         raise TrialNotFound(f"There is no trial at {spool.location}. Give the folder that the job's message named.")
     there = remote.list("")

@@ -134,8 +134,7 @@ class Uploader(_InRounds):
         complete, self._vouched = True, time.monotonic()
         recent = time.time() - markers.LOST_AFTER_SECONDS
         self._alive = [found.stream for found in listings if found.ended or found.last_seen > recent]
-        # A supervisor's end marker vouches for its workers, so it goes after theirs.
-        for listing in sorted(listings, key=lambda found: found.stream.role == "host"):
+        for listing in keys.in_copy_order(listings):
             current = [key for key in listing.current_keys() if key not in self._index]
             if listing.stream.role == "host" and not complete:
                 current = [key for key in current if key != listing.stream.end_key]

@@ -119,6 +119,11 @@ def parse_index(keys: Iterable[str]) -> list[StreamListing]:
     return [listings[stream] for stream in sorted(listings)]
 
 
+def in_copy_order(listings: Iterable[StreamListing]) -> list[StreamListing]:
+    """A supervisor's end marker vouches for its workers, so it goes after theirs."""
+    return sorted(listings, key=lambda listing: listing.stream.role == "host")
+
+
 def _set_aside_superseded(listing: StreamListing) -> None:
     current: list[SegmentKey] = []
     for segment in sorted(listing.segments, key=lambda segment: (segment.first, -segment.last)):

@@ -187,11 +187,6 @@ class Training:
             self._recorder.guard("the size of updates", sample.read_update, step.draft)
         self._end_phase(lane, step, skipped)
 
-    def read_learning_rates(self, draft: Draft, lane: Lane, optimizer: Optimizer) -> None:
-        for slot, group in zip(self._lanes.learning_rates(lane), optimizer.param_groups, strict=False):
-            if (rate := group.get("lr")) is not None:
-                self._ops.add_scalar(draft, slot, rate)
-
     def finish(self) -> None:
         if self.tripwire is not None and (self._lanes.unheld.updates or self.tripwire.has_tripped()):
             self._updated_by_hand()
@@ -238,7 +233,9 @@ class Training:
         lane, draft, guard = update.lane, update.step.draft, self._recorder.guard
         update.prepared, update.version = True, _version(lane)
         self._tell("before_update", lane, update.step.number)
-        self.read_learning_rates(draft, lane, update.optimizer)
+        for slot, group in zip(self._lanes.learning_rates(lane), update.optimizer.param_groups, strict=False):
+            if (rate := group.get("lr")) is not None:
+                self._ops.add_scalar(draft, slot, rate)
         if draft.due & self.reader.weights:
             guard("weights", self.reader.read_weights, draft, self._lanes.with_frozen(lane, self.phase.models()))
         if draft.due & self.reader.updates:
