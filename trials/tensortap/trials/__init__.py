@@ -2,6 +2,7 @@
 
 from tensortap.core.modes import ModeKeys
 from tensortap.trials.diagnosis import Diagnosis, diagnose
+from tensortap.trials.diff import Diff, diff
 from tensortap.trials.gaps import Gap
 from tensortap.trials.incident import Incident
 from tensortap.trials.rules import Finding
@@ -11,6 +12,7 @@ from tensortap.trials.trial import LocalTrial, S3Trial, Trial, create_trial, no_
 
 __all__ = [
     "Diagnosis",
+    "Diff",
     "Finding",
     "Gap",
     "Incident",
@@ -22,6 +24,7 @@ __all__ = [
     "Trial",
     "create_trial",
     "diagnose",
+    "diff",
     "no_refresh",
     "refresh",
 ]

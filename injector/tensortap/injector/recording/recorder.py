@@ -16,7 +16,7 @@ import numpy as np
 from tensortap.core.config import Config
 from tensortap.core.format.keys import Stream
 from tensortap.core.modes import ModeKeys
-from tensortap.core.secrets import scrub
+from tensortap.core.secrets import redact_arguments, scrub
 from tensortap.injector.console import say
 from tensortap.injector.recording.draft import Deferred, Draft, Step, TensorOps
 from tensortap.injector.recording.eval_cap import EvalCap
@@ -262,6 +262,7 @@ class Recorder:
         self._rank, size = self.locate()
         facts = {
             "script": sys.argv[0] if sys.argv else "",
+            "arguments": redact_arguments(sys.argv[1:], os.environ),
             "versions": {"python": platform.python_version(), "numpy": np.__version__, **self._versions},
             "health_record": self.config.health,
             "options": vars(self.options),

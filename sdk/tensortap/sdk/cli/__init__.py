@@ -8,7 +8,7 @@ import typer
 
 from tensortap.containers.messages import say
 from tensortap.core.errors import TensortapError
-from tensortap.sdk.cli import build, diagnose, export, ls, run, show, sync, train
+from tensortap.sdk.cli import build, diagnose, diff, export, ls, run, show, sync, train
 
 _app = typer.Typer(
     help="A flight recorder for model training that needs no change to the script.",
@@ -22,6 +22,7 @@ _app.command(context_settings={"allow_interspersed_args": False})(run.run)
 _app.command()(ls.ls)
 _app.command()(show.show)
 _app.command()(diagnose.diagnose)
+_app.command()(diff.diff)
 _app.command()(export.export)
 _app.command()(sync.sync)
 _app.command()(build.build)

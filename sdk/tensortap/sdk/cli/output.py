@@ -32,6 +32,11 @@ def cell(value: Any) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Users' text, which may not begin a line of its own that would pass for ours."""
+    return cell(text).replace("\n", "\\n").replace("\t", " ")
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numbers: bool = False) -> None:
     """No cell is cut or folded, so names can be copied. With no `headers`, it is a list of names and values.
 

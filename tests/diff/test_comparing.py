@@ -1,0 +1,306 @@
+"""What counts as a difference, and which comes first."""
+
+import dataclasses
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensortap.core.errors import ConfigError, InvalidWorker
+from tensortap.core.format.keys import Stream, new_token
+from tensortap.core.format.markers import Markers
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.core.secrets import redact_arguments
+from tensortap.core.stores import FolderStore
+from tensortap.injector.host.arrays import ArrayOps
+from tensortap.trials import create_trial, diff
+from tensortap.trials.diff import Change
+from tests.diff.trials import INFOS, NAMES, STATISTICS, add_step, record, shifted
+from tests.support.cli import tensortap, tensortap_json
+from tests.support.recording import NumpyOps, Recording
+
+OLD = Path(__file__).parents[1] / "old_trials" / "samples"
+FORMS = pytest.mark.parametrize("forms", [({}, {}), (STATISTICS, {}), (STATISTICS, STATISTICS)], ids=str)
+
+
+@pytest.fixture
+def a(tmp_path):
+    return tmp_path / "a"
+
+
+@pytest.fixture
+def b(tmp_path):
+    return tmp_path / "b"
+
+
+def where(*trials, **options):
+    result = diff(*trials, **options)
+    assert result.verdict == ("different" if result.first_difference else "same")
+    return result.first_difference and (result.first_difference.step, result.first_difference.tensor)
+
+
+def test_the_first_tensor_is_first_in_the_order_of_a_step(tmp_path, a):
+    record(a, steps=5, **STATISTICS)
+    for place, name in enumerate(NAMES):
+
+        def change(tensor, step, value, place=place):
+            return value + 1 if (step, NAMES.index(tensor)) >= (3, place) else value
+
+        assert where(a, record(tmp_path / str(place), change, steps=5, **STATISTICS)) == (3, name)
+
+
+def test_the_second_optimizers_loss_comes_after_the_first_ones_update(a, b):
+    infos = [*INFOS, TensorInfo("loss2", Kind.LOSS, order=16, optimizer="optimizer2", objective=True)]
+    record(b, shifted(["loss2", "scalar/learning_rate"], 2), infos=infos)
+    assert where(record(a, infos=infos), b) == (2, "scalar/learning_rate")
+
+
+def test_values_show_a_permutation_that_statistics_cannot(tmp_path, a, b):
+    def permuted(name, step, value):
+        return value[::-1] if (name, step) == ("Net_input_0", 7) else value
+
+    record(b, permuted, **STATISTICS, save_raw_tensor=True)
+    assert where(record(a, **STATISTICS, save_raw_tensor=True), b) == (7, "Net_input_0")
+    assert "30 of 30 elements" in diff(a, b).first_difference.detail
+    assert where(record(tmp_path / "statistics", **STATISTICS), b) is None
+
+
+@FORMS
+def test_a_tolerance_holds_until_the_gap_outgrows_it(a, b, forms):
+    record(a, **forms[0])
+    record(b, lambda name, step, value: value * np.float32(1 + 10.0 ** (step - 8) * (name == NAMES[0])), **forms[1])
+    assert where(a, b, rtol=3e-3) == (6, NAMES[0])
+    assert where(a, b, atol=0.9) == (8, NAMES[0])
+    assert where(a, b, rtol=1) is None
+    weights = next(series for series in diff(a, b, rtol=3e-3).growth if series.name == "weights")
+    assert weights.gaps == pytest.approx([1 - 1 / (1 + 10.0 ** (step - 8)) for step in weights.steps], rel=1e-4)
+
+
+@FORMS
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_a_non_finite_number_equals_itself_and_nothing_else(tmp_path, a, b, forms, odd):
+    def since(first):
+        return lambda name, step, value: np.where((value > 0) & (step >= first), np.float32(odd), value)
+
+    assert where(record(a, since(4), **forms[0]), record(b, since(4), **forms[1])) is None
+    assert where(a, record(tmp_path / "later", since(5), **forms[1]), rtol=0.5, atol=1e6) == (4, NAMES[0])
+
+
+def test_sums_that_other_code_rounded_are_no_difference(tmp_path):
+    import torch
+
+    from tensortap.injector.torch.ops import TorchOps
+
+    class FromTorch(TorchOps):
+        def read(self, tensor, form, unit_axis):
+            return super().read(torch.from_numpy(tensor), form, unit_axis)
+
+    random, arrays = np.random.default_rng(0), []
+    for size in (1, 3, 200, 4096, 65536, 300_000, 1 << 21):
+        normal = random.normal(size=size)
+        arrays += [normal, normal + 1.9, normal + 2.9, normal * 1e-4 + 7, np.sort(normal), np.full(size, 0.1)]
+        arrays += [(normal > 0) * 0.7, np.sign(normal) * 0.3, np.exp(3 * normal)]
+    tensors = {TensorInfo(f"w{n}", Kind.WEIGHT): array.astype(np.float32) for n, array in enumerate(arrays)}
+    paths = {"double": NumpyOps(), "torch": FromTorch(), "host": ArrayOps()}
+    for name, ops in paths.items():
+        add_step(
+            recording := Recording(tmp_path / name, reductions="mean,std,l2,abs_mean,zero_count"), tensors, ops=ops
+        )
+        recording.close()
+    assert len({tuple(create_trial(tmp_path / name).to_pandas().value) for name in paths}) == 3
+    for one, other in (("double", "torch"), ("double", "host"), ("torch", "host")):
+        assert diff(tmp_path / one, tmp_path / other).summary.startswith("No difference in the 63 tensors")
+
+
+def test_sums_that_part_in_their_last_digits_count_if_a_certain_difference_follows(tmp_path, a, b):
+    def nudged(name, step, value):
+        if name == "Net_a.weight" and step >= 4:
+            value.flat[np.argsort(value, axis=None)[10]] += 3e-7
+        return value
+
+    record(a, **STATISTICS)
+    assert where(a, record(b, nudged, **STATISTICS)) is None
+    record(tmp_path / "c", lambda *given: shifted(["loss"], 6)(*given[:2], nudged(*given)), **STATISTICS)
+    assert where(a, tmp_path / "c") == (4, "Net_a.weight")
+
+
+def test_other_schedules_give_a_range_of_steps(tmp_path, a, b):
+    record(a, steps=30, save_interval=4)
+    first = diff(a, record(b, shifted(NAMES, 15), steps=30, save_interval=6, **STATISTICS)).first_difference
+    assert (first.step, first.tensor, first.agreed_at, first.when) == (24, NAMES[0], 12, "between step 12 and step 24")
+    late = record(tmp_path / "late", shifted(NAMES, 3), start_step=5)
+    assert diff(a, late).first_difference.when == "at or before step 8"
+
+
+def test_runs_of_different_length_are_compared_as_far_as_both_go(a, b):
+    result = diff(record(a), record(b, shifted(NAMES, 12), steps=20))
+    assert (result.verdict, result.compared_steps) == ("same", 12)
+    assert "A has 12 steps and B has 20. Those that only one has are not compared." in result.notes
+
+
+def test_evaluation_is_compared_where_it_follows_the_same_training(tmp_path, a, b):
+    def in_evaluation(name, step, value):
+        return value + 1 if (name, step) == ("a_output_0", -7) else value
+
+    first = diff(record(a, evaluate=(3, 7)), record(b, in_evaluation, evaluate=(3, 7))).first_difference
+    assert (first.step, first.tensor, first.mode, first.mode_step) == (7, "a_output_0", "eval", 1)
+    assert where(a, record(tmp_path / "other times", evaluate=(2, 9))) is None
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"start_step": 20, "steps": 22},
+        {"steps": 0},
+        {"infos": [TensorInfo("unrelated", Kind.WEIGHT)]},
+        {"infos": INFOS[-1:], "change": lambda *_: 0.1},
+    ],
+    ids=["no step", "empty", "no tensor", "only the learning rate"],
+)
+def test_nothing_in_common_is_not_identical(a, b, other):
+    result = diff(record(a, lambda name, step, value: 0.1 if name == NAMES[-1] else value), record(b, **other))
+    assert (result.verdict, result.first_difference) == ("incomparable", None)
+
+
+def test_the_models_differences_are_listed(a, b):
+    infos = [dataclasses.replace(info, layer_type="Bilinear") if info.layer == "z" else info for info in INFOS]
+    infos[3] = TensorInfo("norm_output_0", Kind.LAYER_OUTPUT, "Net", "norm", "LayerNorm", 7)
+    record(
+        b, lambda name, step, value: value.reshape(5, 6) if name == NAMES[1] else value, infos=infos[:6], **STATISTICS
+    )
+    result = diff(record(a), b)
+    assert result.first_difference.detail == "Its shape is [6, 5] in A and [5, 6] in B"
+    assert result.model == (Change("layer", "z", "Linear", "Bilinear"), Change("shape", NAMES[1], [6, 5], [5, 6]))
+    assert (result.only_in_a, result.only_in_b) == (("z_output_0",), ("norm_output_0",))
+    assert "Only A recorded learning rates, gradients." in result.notes
+
+
+def test_a_renamed_model_and_another_loss_function_are_still_compared(a, b):
+    def renamed(info):
+        names = {key: getattr(info, key).replace("Net", "Wide") for key in ("name", "model", "parameter")}
+        return dataclasses.replace(info, **names | ({"name": "huber"} if info.objective else {}))
+
+    result = diff(record(a), record(b, shifted(["huber"], 2), infos=list(map(renamed, INFOS))))
+    assert (result.first_difference.step, result.first_difference.tensor, result.only_in_a) == (2, "loss", ())
+    assert set(result.model) == {Change("model", "class", "Net", "Wide"), Change("loss", "name", "loss", "huber")}
+
+
+def test_settings_are_compared_by_name(a, b, monkeypatch):
+    def job(folder, arguments, hyperparameters, decay):
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments.split()])
+        markers = Markers(FolderStore(str(folder)), Stream.new(token := new_token(), "host"))
+        markers.start({"hyperparameters": hyperparameters})
+        recording = Recording(folder, token=token)
+        recording.recorder.note("optimizer", name="optimizer", kind="SGD", groups=[{"lr": 1}, {"decay": decay}])
+        recording.step({"loss": 1.0})
+        recording.close()
+        markers.end("completed")
+
+    job(a, "data model.depth=2 --shift -1 --size=3 --lr 1 --amp", {"lr": 1, "net": {"k": 1}, "x": np.nan}, 0)
+    job(b, "other model.depth=3 --size 3 --shift -2 --lr 2", {"lr": 2, "net": {"k": 2}, "x": np.nan}, 0.1)
+    assert [dataclasses.astuple(change) for change in diff(a, b).settings] == [
+        ("hyperparameter", "lr", 1, 2),
+        ("hyperparameter", "net.k", 1, 2),
+        ("argument", "#1", "data", "other"),
+        ("argument", "model.depth", "2", "3"),
+        ("argument", "--shift", "-1", "-2"),
+        ("argument", "--amp", True, None),
+        ("optimizer", "group1 decay", 0, 0.1),
+    ]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", "hunter22"],
+        ["--password", "-hunter22"],
+        ["--api-keys", "one", "hunter22"],
+        ["--hf_token=hunter22"],
+        ["+wandb.key=hunter22"],
+        ["--env", "A=1,DB_PASSWORD=hunter22"],
+        ['--options={"db": {"password": "hunter22"}}'],
+        ["--options", "{'password': 'hunter22'}"],
+        ["--header", "Authorization: Bearer hunter22"],
+        ["--database", "postgres://me:hunter22@host/db"],
+        ["in-the-environment-hunter22"],
+    ],
+)
+def test_secrets_are_taken_out_of_arguments(words):
+    plain = ["--use-auth-token", "--max-tokens", "5", "-n", "s3://bucket/key:1", '{"k":1}', "tokenizer=gpt2"]
+    kept = redact_arguments([*words, *plain], {"MY_SECRET": "in-the-environment-hunter22"})
+    assert "hunter22" not in str(kept)
+    assert kept[len(words) :] == plain
+
+
+def test_workers_differ_only_if_their_weights_part(a, b):
+    for folder, parts_at in ((a, 99), (b, 8)):
+        record(folder, rank=0, size=2, token=(token := new_token()), include_workers="all")
+
+        def own_data(name, step, value, parts_at=parts_at):
+            return value + 1 if name in NAMES[2:-1] or (name == NAMES[1] and step >= parts_at) else value
+
+        record(folder, own_data, rank=1, size=2, token=token, include_workers="all")
+    assert where(a) is None
+    assert where(b) == (8, NAMES[1])
+    assert diff(a, b).first_difference.workers == ("worker_1", "worker_1")
+    assert where(a, b, worker_a=0) is None
+    with pytest.raises(InvalidWorker, match="worker_7"):
+        diff(a, worker_b=7)
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize("name", sorted(path.stem for path in OLD.glob("*.json")))
+def test_each_of_smdebugs_trials_equals_itself(name):
+    assert where(OLD / name, OLD / name) is None
+
+
+@pytest.mark.parametrize("form", [{}, STATISTICS])
+def test_smdebugs_values_are_compared_with_ours(a, b, form):
+    old = create_trial(OLD / "pytorch_everything")
+    steps, tensors = old.steps("TRAIN"), [old.tensor(name) for name in old.tensor_names(collection="weights")]
+    for folder, factor in ((a, 1), (b, 2)):
+        recording = Recording(folder, **form)
+        for step in range(steps[-1] + 1):
+            scale = np.float32(factor if step == steps[-1] else 1)
+            add_step(recording, {t.info: t.value(step, "TRAIN") * scale for t in tensors if step in steps})
+        recording.close()
+    assert where(old, a) is None
+    assert where(old, b) == (steps[-1], min(tensors, key=lambda tensor: tensor.info.order).name)
+
+
+def test_trials_on_s3(a, s3_bucket):
+    remote = record(f"{s3_bucket}/b", shifted(["a_output_0"], 9))
+    assert where(record(a), remote) == (9, "a_output_0")
+    assert where(remote, record(f"{s3_bucket}/c", shifted(["a_output_0"], 9), **STATISTICS)) is None
+
+
+def test_memory_does_not_follow_the_size_of_the_trials(a):
+    record(a, lambda name, step, value: np.resize(value, 1 << 16), steps=40, infos=INFOS[:4])
+    tracemalloc.start()
+    assert where(a, a) is None
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40 * 4 * 4 * (1 << 16) / 10
+
+
+def test_bad_options_are_refused(a):
+    record(a)
+    for options, message in (({"rtol": -1}, "rtol"), ({"atol": np.nan}, "atol"), ({"ignore": "("}, "regular")):
+        with pytest.raises(ConfigError, match=message):
+            diff(a, a, **options)
+    with pytest.raises(ConfigError, match="second trial"):
+        diff(a)
+
+
+def test_the_command(tmp_path, a, b):
+    name = "[bold]x\x1b[2J\nNo difference"
+    infos = [TensorInfo(name, Kind.WEIGHT), *INFOS]
+    record(a, infos=infos), record(b, shifted([name], 1, np.inf), infos=infos)
+    assert "first in [bold]x\\x1b[2J\\nNo difference." in tensortap("diff", a, b, code=1).stdout
+    assert tensortap_json("diff", a, b, "--ignore", "bold", code=0)["first_difference"] is None
+    assert "There is no trial" in tensortap("diff", a, tmp_path / "missing", code=2).stderr
+    nothing = tensortap("diff", a, record(tmp_path / "empty", steps=0), "--json", code=2)
+    assert "Nothing in common" in nothing.stderr
+    assert '"verdict": "incomparable"' in nothing.stdout

@@ -1,0 +1,126 @@
+"""What one side saved of one tensor, in whatever forms."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensortap.core.format import limits
+from tensortap.core.format.segment import Column
+from tensortap.core.modes import ModeKeys
+from tensortap.core.statistics import GROUPS, Floats, fields_of, groups_for
+from tensortap.trials.cache import in_parallel
+from tensortap.trials.diff.sides import Side
+from tensortap.trials.records import Records, Stored, has_shape, has_values
+from tensortap.trials.series import VALUE, can_give, derived, stores
+from tensortap.trials.snapshot import Snapshot, Wanted
+from tensortap.trials.timeline import Ints
+
+Flags = NDArray[np.bool_]
+#: A shape's sizes times these, added up, stand for the shape.
+_AXIS_WEIGHTS = np.array([pow(1_000_003, axis, (1 << 31) - 1) for axis in range(limits.DIMENSIONS)])
+#: Tensors above this many elements are read one at a time.
+_LARGE = 1 << 20
+
+
+class Numbers(NamedTuple):
+    """One for each step that was asked about. Where it is not `known`, it is NaN."""
+
+    values: Floats
+    known: Flags
+
+
+def is_update(column: Column) -> bool:
+    return GROUPS["update"][0] in column.fields
+
+
+def is_scalar(column: Column) -> bool:
+    return VALUE in column.fields
+
+
+def is_of_elements(column: Column) -> bool:
+    return column.fields != GROUPS["update"]
+
+
+class Readings:
+    def __init__(self, side: Side, name: str, mode: ModeKeys, wanted: Wanted) -> None:
+        def parts(view: Snapshot) -> list[tuple[Records, Ints, NDArray[Any]]]:
+            found = view.records(name, side.worker, wanted)
+            return [(records, *view.timeline.select(records.keys, side.own_mode(mode))) for records in found]
+
+        self.store = side.trial._index.store
+        self._parts = [part for part in side.trial._index.read(parts) if len(part[1])]
+        self.columns = [records.column for records, _, _ in self._parts]
+        #: Whether it is in smdebug's format, where each number is a read of its own.
+        self.is_legacy = not all(isinstance(records, Stored) for records, _, _ in self._parts)
+
+    def steps(self, wanted: Wanted) -> Ints:
+        found = [steps for records, steps, _ in self._parts if wanted(records.column)]
+        return found[0] if len(found) == 1 else np.unique(np.concatenate([np.empty(0, np.int64), *found]))
+
+    def stored(self, statistics: Collection[str]) -> set[str]:
+        return {name for name in statistics if any(stores(column, name) for column in self.columns)}
+
+    def is_small(self, step: int) -> bool:
+        return bool(np.prod(self.shape(step), dtype=np.float64) <= _LARGE)
+
+    def shape(self, step: int) -> tuple[int, ...]:
+        return next((records.shape(0) for records, _ in self._at(np.array([step]), has_shape)), ())
+
+    def value(self, step: int) -> NDArray[Any]:
+        return next(self._at(np.array([step]), has_values))[0].value(0, self.store)
+
+    def shapes(self, steps: Ints) -> Numbers:
+        """Equal numbers for equal shapes. All shapes of one element are equal, since smdebug's scalars have an axis."""
+        found = _unknown(steps)
+        for records, at in self._at(steps, has_shape):
+            rows = range(len(at))
+            tables = [records.shapes] if isinstance(records, Stored) else [np.array([records.shape(r)]) for r in rows]
+            codes = [(sizes @ _AXIS_WEIGHTS[: sizes.shape[1]]) * (sizes != 1).any(axis=1) for sizes in tables]
+            found.values[at], found.known[at] = np.concatenate(codes), True
+        return found
+
+    def field(self, name: str, steps: Ints) -> Numbers:
+        found = _unknown(steps)
+        for records, at in self._at(steps, lambda column: name in column.fields):
+            found.values[at], found.known[at] = records.fields[name], True
+        return found
+
+    def statistics(self, names: Sequence[str], steps: Ints) -> dict[str, Numbers]:
+        """As stored, or else from the values, which are read once for all of them."""
+        found = {name: _unknown(steps) for name in names}
+        for records, at in self._at(steps, lambda column: True):
+            for name in names:
+                if stores(records.column, name):
+                    found[name].values[at], found[name].known[at] = derived(name, records.fields), True
+        lacking = [name for name in names if not found[name].known.all()]
+        unread = np.flatnonzero(~np.all([found[name].known for name in lacking], axis=0)) if lacking else steps[:0]
+        for records, at in self._at(steps[unread], lambda column: has_values(column) and can_give(column, "min")):
+            fields = self._summaries(records, groups_for(lacking))
+            for name in lacking:
+                found[name].values[unread[at]], found[name].known[unread[at]] = derived(name, fields), True
+        return found
+
+    def _summaries(self, records: Records, groups: tuple[str, ...]) -> dict[str, Floats]:
+        counts, rows = records.fields["count"], range(len(records.keys))
+
+        def summary(row: int) -> list[float]:
+            return records.summary(row, groups, self.store)
+
+        table = in_parallel(summary, rows, self.store) if counts.max() <= _LARGE else list(map(summary, rows))
+        return {"count": counts, **dict(zip(fields_of(groups), np.array(table).T, strict=True))}
+
+    def _at(self, steps: Ints, wanted: Wanted) -> Iterator[tuple[Records, NDArray[Any]]]:
+        """Records cut down to some of the steps, and the places of those among all the steps."""
+        for records, own, rows in self._parts:
+            if wanted(records.column):
+                found = np.searchsorted(own, steps).clip(max=len(own) - 1)
+                if len(at := np.flatnonzero(own[found] == steps)):
+                    yield records.take(rows[found[at]]), at
+
+
+def _unknown(steps: Ints) -> Numbers:
+    return Numbers(np.full(len(steps), np.nan), np.zeros(len(steps), bool))
