@@ -16,7 +16,7 @@ from tensortap.core.errors import (
 )
 from tensortap.core.format.segment import Column, Listed
 from tensortap.core.modes import ModeKeys
-from tensortap.core.statistics import Floats
+from tensortap.core.statistics import Fields, Floats
 from tensortap.core.stores import Store
 from tensortap.trials.collection import SavedCollection
 from tensortap.trials.gaps import Gap
@@ -93,6 +93,10 @@ class Snapshot(ABC):
 
     def rule_results(self) -> list[dict[str, Any]]:
         return []
+
+    def usage(self, worker: str) -> Fields:
+        """What a worker's process used, as docs/format.md lists it. Empty if that was not recorded."""
+        return {}
 
     def times(self) -> Floats:
         """When each step of the timeline was saved."""

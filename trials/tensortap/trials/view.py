@@ -12,6 +12,7 @@ from tensortap.core.format.keys import Stream, StreamListing
 from tensortap.core.format.markers import END_STATUSES, LOST_AFTER_SECONDS, read_marker
 from tensortap.core.format.segment import Column, Listed
 from tensortap.core.modes import ModeKeys
+from tensortap.core.statistics import Fields
 from tensortap.core.stores import Store
 from tensortap.trials.attempts import Attempt
 from tensortap.trials.cache import CachedReads, in_parallel
@@ -146,6 +147,9 @@ class View(Snapshot):
             return [result for key in keys for result in read_marker(self.store, key)["rules"]]
         except ObjectMissing:
             return []
+
+    def usage(self, worker: str) -> Fields:
+        return self.workers[self.worker_names.index(worker)].usage()
 
     def columns(self, name: str) -> list[Column]:
         return list(dict.fromkeys(column for worker in self.loaded for column in worker.columns.get(name, ())))

@@ -11,7 +11,8 @@ import numpy as np
 from tensortap.core.errors import FormatError, NewerFormat
 from tensortap.core.format.keys import SegmentKey, StreamListing
 from tensortap.core.format.segment import Column, Contents, Segment, read_column, read_segment
-from tensortap.core.statistics import Floats
+from tensortap.core.format.usage import USAGE
+from tensortap.core.statistics import Fields, Floats
 from tensortap.core.stores import Store
 from tensortap.trials import resuming
 from tensortap.trials.cache import CachedReads, in_parallel
@@ -94,6 +95,13 @@ class Worker:
     def records(self, name: str, wanted: Callable[[Column], bool]) -> list[Stored]:
         """One ranged read for each segment that has a wanted column of this tensor."""
         return [self._records(column) for column in self.columns.get(name, {}) if wanted(column)]
+
+    def usage(self) -> Fields:
+        """The `step` and the fields of the usage column, in the order of time. Empty if the stream has none."""
+        if USAGE not in self.columns.get(USAGE.name, ()):
+            return {}
+        table = self._table(USAGE)
+        return {"step": table[:, 1] + self._lined_up[1], **dict(zip(USAGE.fields, table[:, 2:].T, strict=True))}
 
     def _records(self, column: Column) -> Stored:
         """The last few are kept, or a loop over a tensor's steps would sort all of them at each."""

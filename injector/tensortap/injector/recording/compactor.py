@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from tensortap.core.errors import TensortapError
 from tensortap.core.format.keys import SegmentKey
 from tensortap.core.format.segment import merge_segments
 from tensortap.core.stores import FolderStore
+from tensortap.injector.recording.usage import Overhead
 
 FAN_IN = 8
 #: Segments that have this many bytes between them, in all or in their headers, are merged for the last time.
@@ -24,8 +26,8 @@ _PATIENCE_SECONDS = 30.0
 class Compactor:
     """`FAN_IN` neighbours that hold equally many flushes become one segment, in a thread that no flush waits for."""
 
-    def __init__(self, store: FolderStore, failed: Callable[[Exception], None]) -> None:
-        self._store, self._failed = store, failed
+    def __init__(self, store: FolderStore, failed: Callable[[Exception], None], overhead: Overhead) -> None:
+        self._store, self._failed, self._overhead = store, failed, overhead
         self._arrived: deque[SegmentKey | None] = deque()
         self._segments: list[SegmentKey] = []
         self._thread: threading.Thread | None = None
@@ -72,11 +74,13 @@ class Compactor:
     def _merge_last(self, count: int) -> None:
         if count < 2:
             return
+        began = time.thread_time()
         try:
             self._segments[-count:] = [merge_segments(self._store, self._segments[-count:])]
         except TensortapError as error:
             self._segments = []  # they stay as they are, and readable
             self._failed(error)
+        self._overhead.merging += time.thread_time() - began
 
     def _size(self, segment: SegmentKey) -> int:
         try:

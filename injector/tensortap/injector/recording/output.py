@@ -18,6 +18,7 @@ from tensortap.core.format.keys import TENSORBOARD, Stream
 from tensortap.core.format.markers import Markers
 from tensortap.core.format.segment import STEP_FIELDS, Contents, write_segment
 from tensortap.core.format.tensors import write_tensors
+from tensortap.core.format.usage import USAGE
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.core.stores.direct import Staging
@@ -29,6 +30,7 @@ from tensortap.injector.recording.reserve import Reserve
 from tensortap.injector.recording.rows import Rows, RowStep
 from tensortap.injector.recording.selection import Target
 from tensortap.injector.recording.spool import SpoolBudget
+from tensortap.injector.recording.usage import Overhead, UsageMeter
 
 if TYPE_CHECKING:
     from tensortap.injector.recording.board_feed import BoardFeed
@@ -60,13 +62,19 @@ class Output:
     """Made, and told to wait for the upload, by the training thread. The rest runs in the writer's thread."""
 
     def __init__(
-        self, destination: Destination, stream: Stream, facts: Mapping[str, Any], spool_megabytes: int
+        self,
+        destination: Destination,
+        stream: Stream,
+        facts: Mapping[str, Any],
+        spool_megabytes: int,
+        overhead: Overhead,
     ) -> None:
         self._destination, self._stream, self._facts = destination, stream, facts
         self._store = FolderStore(destination.folder or tempfile.mkdtemp(prefix="tensortap-"))
         self.location = self._store.location
         self._markers = Markers(self._store, stream)
-        self._compactor = Compactor(self._store, lambda error: self._warn(str(error)))
+        self.overhead, self._usage = overhead, UsageMeter(overhead)
+        self._compactor = Compactor(self._store, lambda error: self._warn(str(error)), overhead)
         self._staging, self._reserve = Staging(), Reserve()
         self._spool = SpoolBudget(spool_megabytes << 20) if destination.remote or is_s3(destination.shown) else None
         self._uploader: Uploader | None = None
@@ -94,8 +102,15 @@ class Output:
         self._board = BoardFeed(place or self._store.path(TENSORBOARD), self._stream, self.lose)
 
     def open(self) -> None:
+        self._usage.start()
+        self.measure()
         with self._surviving(None):
             self._keep_started()
+
+    def measure(self, is_last: bool = False) -> None:
+        """The records go out with the next segment. Only the last is worth one of its own."""
+        mode = ModeKeys.GLOBAL if "GLOBAL" in self._progress and "TRAIN" not in self._progress else ModeKeys.TRAIN
+        self._usage.look(mode, self._progress.get(mode.name, 0), is_last)
 
     def note(self, event: dict[str, Any]) -> None:
         self._events.append(event)
@@ -162,11 +177,12 @@ class Output:
             return {target: places[target.column.name] for target in full}
         return {}
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = False) -> None:
         self._record_rows()
         with self._surviving(None):
             self._keep_started()
-            if self._columns or self._events or self._lost or self._progress != self._flushed_progress:
+            is_new = self._columns or self._events or self._lost or self._progress != self._flushed_progress
+            if is_new or (is_last and self._progress):
                 self._write_segment()
             self._markers.beat()
         if self._buffered >= 2 * _BUFFER_BYTES:
@@ -178,7 +194,8 @@ class Output:
         self._clear_records()
 
     def close(self, status: str, reason: str) -> None:
-        self.flush()
+        self.measure(is_last=True)
+        self.flush(is_last=True)
         self._reserve.release()
         if self._columns:
             self._drop_records()
@@ -212,7 +229,10 @@ class Output:
             dict(self._progress),
         )
         columns = {target.column: records.tobytes() for target, records in self._columns.items()}
+        if self._usage.records:
+            columns[USAGE] = self._usage.records.tobytes()
         self._compactor.add(write_segment(self._store, self._stream, self._flushes, contents, columns))
+        del self._usage.records[:]
         self._flushes += 1
         self._events, self._lost, self._flushed_progress = [], Counter(), contents.progress
         if self._board:

@@ -24,6 +24,7 @@ from tensortap.injector.recording.output import Destination, Output
 from tensortap.injector.recording.rows import Row
 from tensortap.injector.recording.sampler import Sampler
 from tensortap.injector.recording.selection import ALWAYS, Selection
+from tensortap.injector.recording.usage import Overhead
 from tensortap.injector.recording.writer import Writer
 
 Result = TypeVar("Result")
@@ -45,6 +46,8 @@ class Recorder:
         self.under_way: Callable[[], ModeKeys | None] = lambda: None
         #: Why no step ran, if the caller knows better than the recorder.
         self.idle_reason = ""
+        #: The seconds of drafts are added when they are committed. An adapter adds what it reads without one.
+        self.overhead = Overhead()
         self._destination, self._versions = destination, versions
         self._counts = dict.fromkeys(ModeKeys, 0)
         self._total = 0
@@ -124,6 +127,7 @@ class Recorder:
 
     def commit(self, step: Step, ops: TensorOps) -> None:
         readings = step.draft.readings
+        self.overhead.reading += step.draft.seconds
         if step.sampled and step.draft.seconds:
             self._samplers[step.mode].charge(step.number, step.draft.seconds)
         if readings:
@@ -269,7 +273,7 @@ class Recorder:
             "collections": [collection.describe() for collection in self.config.collections],
         }
         stream = Stream.new(self._destination.token, "worker", self._rank, size)
-        output = Output(self._destination, stream, facts, self.options.spool_megabytes)
+        output = Output(self._destination, stream, facts, self.options.spool_megabytes, self.overhead)
         if self.options.export_tensorboard:
             output.feed_tensorboard(self.options.tensorboard_dir)
         self._writer = Writer(output, self.options.queue_megabytes << 20)

@@ -105,7 +105,9 @@ class Writer:
             elif written == self._stuck_at or time.monotonic() - since > PATIENCE_SECONDS:
                 self._stuck_at = written
                 return False
+            began = time.perf_counter()
             time.sleep(0.001)
+            self._output.overhead.waiting += time.perf_counter() - began
         return True
 
     def _run(self) -> None:
@@ -121,8 +123,11 @@ class Writer:
             if self._dropped > dropped:
                 self._output.lose("Steps", "The disk stalled and the write queue was full.", self._dropped - dropped)
                 dropped = self._dropped
+            if not self._queue:
+                self._output.measure()
             if time.monotonic() - flushed >= FLUSH_SECONDS:
                 flushed = time.monotonic()
+                self._output.measure()
                 self._output.flush()
         self._output.close(*ending)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from itertools import compress
+from time import perf_counter
 
 from tensortap.injector.recording.draft import Draft
 from tensortap.injector.recording.recorder import Recorder
@@ -39,6 +40,7 @@ class Intake:
         self._weights = Moments(self.draft(), weights, False) if due & reader.weights else None
         in_row = {id(tensor) for tensor in self._gradients.tensors} if self._gradients else ()
         self._not_in_row = [tensor for tensor in pattern.with_gradient if id(tensor) not in in_row]
+        self._overhead = recorder.overhead
         self._row: Row | None = None
         self._draft: Draft | None = None
 
@@ -50,17 +52,20 @@ class Intake:
         total, unchecked, moments = 0.0, self._not_in_row, self._gradients
         if moments is not None:
             if moments.tensors:
-                self._row = moments.read()
+                began, self._row = perf_counter(), moments.read()
+                self._overhead.reading += perf_counter() - began
                 if self._row is None or not is_finite(self._row):
                     return False
             if moments.rest:
                 self._draft = self.draft()
                 if self._reader.read_gradients(self._draft, moments.rest, None) and len(moments.rest) == len(unchecked):
                     return all(tensor.grad is not None for tensor in unchecked) and self._has_no_other_gradient()
+        began = perf_counter()
         for tensor in unchecked:
             if (gradient := tensor.grad) is None:
                 return False
             total += gradient.sum().item()
+        self._overhead.reading += perf_counter() - began
         return math.isfinite(total) and (not self._pattern.without_gradient or self._has_no_other_gradient())
 
     def _has_no_other_gradient(self) -> bool:
@@ -82,7 +87,9 @@ class Intake:
         draft, moments = self._draft, self._weights
         if moments is not None:
             if moments.tensors:
-                if (row := moments.read()) is None:
+                began, row = perf_counter(), moments.read()
+                self._overhead.reading += perf_counter() - began
+                if row is None:
                     return None
                 rows.append(row)
             if moments.rest:
