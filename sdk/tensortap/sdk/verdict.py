@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tensortap.containers.messages import say
 
 if TYPE_CHECKING:
-    from tensortap.trials import Diagnosis, Finding, Trial
+    from tensortap.trials import Diagnosis, Finding
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _WIDEST = 120
@@ -28,7 +28,7 @@ def say_verdict(location: str) -> None:
         trial = create_trial(location)
         diagnosis = diagnose(trial)
         width = terminal_width(sys.stderr.isatty()) - len("tensortap: ")
-        for line in (*finding_lines(diagnosis, width), summary(diagnosis, trial)):
+        for line in (*finding_lines(diagnosis, width), diagnosis.summary(trial.status)):
             say(line)
         if diagnosis.skipped and trial.tensor_names():
             say(f"See which, and why, with: {command}")
@@ -58,16 +58,6 @@ def skipped_lines(diagnosis: Diagnosis, width: int) -> Iterator[str]:
     for reason, rules in by_reason.items():
         yield from _wrapped(f"SKIPPED {', '.join(rules)}", "", width)
         yield from _wrapped(reason, "  ", width)
-
-
-def summary(diagnosis: Diagnosis, trial: Trial) -> str:
-    problems = sum(finding.is_problem for finding in diagnosis.findings)
-    if any(finding.rule == "nothing_captured" for finding in diagnosis.findings):
-        return "No verdict: there is no training to judge."
-    found = f"{problems} problem{'s' * (problems > 1)} found" if problems else "No problem found"
-    so_far = " so far" * (trial.status == "running")
-    skipped = f"; {len(diagnosis.skipped)} could not run" * bool(diagnosis.skipped)
-    return f"{found}{so_far} by {len(diagnosis.checked)} rules{skipped}."
 
 
 def _heading(finding: Finding) -> str:

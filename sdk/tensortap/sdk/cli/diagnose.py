@@ -24,5 +24,5 @@ def diagnose(
     else:
         width = verdict.terminal_width(sys.stdout.isatty())
         lines = (*verdict.finding_lines(diagnosis, width), *verdict.skipped_lines(diagnosis, width))
-        print(*lines, verdict.summary(diagnosis, trial), sep="\n")
+        print(*lines, diagnosis.summary(trial.status), sep="\n")
     raise typer.Exit(0 if diagnosis.ok else 1)

@@ -34,6 +34,16 @@ class Diagnosis:
         """Whether there is no error and no warning."""
         return not any(finding.is_problem for finding in self.findings)
 
+    def summary(self, status: str) -> str:
+        """The verdict as a sentence. `status` is the trial's."""
+        problems = sum(finding.is_problem for finding in self.findings)
+        if any(finding.rule == "nothing_captured" for finding in self.findings):
+            return "No verdict: there is no training to judge."
+        found = f"{problems} problem{'s' * (problems > 1)} found" if problems else "No problem found"
+        so_far = " so far" * (status == "running")
+        skipped = f"; {len(self.skipped)} could not run" * bool(self.skipped)
+        return f"{found}{so_far} by {len(self.checked)} rules{skipped}."
+
     def to_json(self) -> dict[str, Any]:
         return {
             "findings": [finding.to_json() for finding in self.findings],
