@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tensortap.core import own_trials
@@ -95,6 +96,18 @@ class Index:
         view = legacy_snapshot(self.store, sizes, self.within, earlier)
         self._stale_at = time.monotonic() + max(_REFRESH_SECONDS, (time.monotonic() - began) / _LISTING_SHARE)
         return view
+
+
+@contextmanager
+def following(indexes: Iterable[Index], follows: bool) -> Iterator[None]:
+    before = {index: index.follows for index in indexes}
+    try:
+        for index in before:
+            index.follows = follows
+        yield
+    finally:
+        for index, followed in before.items():
+            index.follows = followed
 
 
 def _is_unbroken(listing: StreamListing, known_last: int) -> bool:

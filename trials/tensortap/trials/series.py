@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tensortap.core.errors import ConfigError, did_you_mean
@@ -10,6 +12,7 @@ from tensortap.core.statistics import ALIASES, HISTOGRAM, STATISTICS, Fields, Fl
 from tensortap.core.stores import Store
 from tensortap.trials.cache import in_parallel
 from tensortap.trials.records import TEXT, Records, has_shape, has_values
+from tensortap.trials.timeline import Ints
 
 VALUE = "value"
 
@@ -47,6 +50,13 @@ def derived(statistic: str, fields: Fields) -> Floats:
     if as_given(statistic) in fields:
         return fields[as_given(statistic)]
     return fields[VALUE] if statistic == VALUE else derive(statistic, fields)
+
+
+def series_of(statistic: str, parts: Sequence[tuple[Ints, Fields]]) -> tuple[Ints, Floats]:
+    """Joins runs of steps, each with its fields."""
+    steps = np.concatenate([np.empty(0, np.int64), *(steps for steps, _ in parts)])
+    order = np.argsort(steps, kind="stable")
+    return steps[order], np.concatenate([np.empty(0), *(derived(statistic, fields) for _, fields in parts)])[order]
 
 
 def fields_for(records: Records, statistic: str, store: Store) -> Fields:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from tensortap.core.format.segment import Column
 from tensortap.core.kinds import TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import BIN_FIELDS, HISTOGRAM, Fields, Floats
+from tensortap.trials import display
 from tensortap.trials.cache import in_parallel
 from tensortap.trials.records import Records, has_shape, has_values
-from tensortap.trials.series import VALUE, can_give, derived, fields_for, statistic_named, stores
+from tensortap.trials.series import VALUE, can_give, derived, fields_for, series_of, statistic_named, stores
 from tensortap.trials.snapshot import Snapshot, Wanted
 from tensortap.trials.timeline import Ints, as_mode
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from tensortap.trials.trial import Trial
 
 GLOBAL = ModeKeys.GLOBAL
@@ -37,7 +41,7 @@ class Tensor:
         self.name, self.trial, self._index = name, trial, trial._index
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name!r})"
+        return display.tensor_repr(self)
 
     @property
     def info(self) -> TensorInfo:
@@ -151,10 +155,23 @@ class Tensor:
     def series(self, statistic: str = VALUE, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[Ints, Floats]:
         """The steps at which a statistic is known, and its value at each. `"value"` is for scalars, such as losses."""
         statistic = statistic_named(statistic)
-        parts = self._fields_over(statistic, mode, worker)
-        steps = np.concatenate([np.empty(0, np.int64), *(steps for steps, _ in parts)])
-        order = np.argsort(steps, kind="stable")
-        return steps[order], np.concatenate([np.empty(0), *(derived(statistic, fields) for _, fields in parts)])[order]
+        return series_of(statistic, self._fields_over(statistic, mode, worker))
+
+    def plot(
+        self,
+        statistic: str | Sequence[str] | None = None,
+        mode: ModeKeys | None = None,
+        worker: str | None = None,
+        *,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draws statistics by step: by default a scalar's value, or else the max, mean, min and std.
+
+        The default `mode` is the first in which the tensor was saved, from TRAIN on.
+        """
+        from tensortap.trials import plots  # matplotlib takes a while to import
+
+        return plots.plot_tensor(self, statistic, mode, worker, ax)
 
     def _counted(self, view: Snapshot) -> Wanted:
         return has_values if self._index.counts_values_only and any(map(has_values, view.columns(self.name))) else _any

@@ -16,6 +16,11 @@ def by_numbers(name: str) -> list[str]:
     return [part.zfill(12) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
+def printable(text: str) -> str:
+    """Control characters, and others with no shape, as their escapes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def parse_list_from_str(arg: str | list[Any] | None, delimiter: str = ",") -> list[Any]:
     """A list stays as it is."""
     return [] if not arg else arg.split(delimiter) if isinstance(arg, str) else list(arg)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +14,7 @@ from numpy.typing import NDArray
 from tensortap.core.config.values import BUILT_IN_COLLECTIONS
 from tensortap.core.errors import (
     ConfigError,
-    NoMoreData,
     SMDebugNotImplementedError,
-    StepNotYetAvailable,
     TensorUnavailable,
     TrialNotFound,
     did_you_mean,
@@ -26,20 +23,21 @@ from tensortap.core.kinds import Kind
 from tensortap.core.logs import get_logger
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import is_s3, open_store, split_s3
+from tensortap.trials import display
 from tensortap.trials.collection import SavedCollection
 from tensortap.trials.gaps import Gap
 from tensortap.trials.incident import Incident, first_incident
-from tensortap.trials.index import Index
-from tensortap.trials.snapshot import Snapshot
+from tensortap.trials.index import Index, following
+from tensortap.trials.steps import Steps
 from tensortap.trials.tensor import Tensor
 from tensortap.trials.text import by_numbers
-from tensortap.trials.timeline import StepRange, StepState, as_mode, unpack
+from tensortap.trials.timeline import StepRange, as_mode
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 GLOBAL = ModeKeys.GLOBAL
-_POLL_SECONDS = 0.5
 
 
 def create_trial(
@@ -80,16 +78,19 @@ def has_training_ended(trial_prefix: str | os.PathLike[str]) -> bool:
         return False
 
 
-class Trial:
+class Trial(Steps):
     """While the job runs, each call sees what has arrived so far. Get one from `create_trial`."""
 
     def __init__(self, index: Index, name: str | None = None) -> None:
-        self._index = index
+        super().__init__(index)
         self.path = index.store.location
         self.name, self.range_steps = name or os.path.basename(self.path), index.within
 
     def __repr__(self) -> str:
-        return f"Trial({self.path!r})"
+        return display.trial_repr(self)
+
+    def _repr_html_(self) -> str | None:
+        return display.trial_html(self)
 
     @property
     def status(self) -> str:
@@ -101,29 +102,12 @@ class Trial:
         return self._index.read(lambda view: view.status())[1]
 
     @property
-    def loaded_all_steps(self) -> bool:
-        return not self._index.read(lambda view: view.is_running)
-
-    @property
     def num_workers(self) -> int:
         return len(self.workers())
 
     @property
-    def last_complete_step(self) -> int:
-        return max(self.steps(), default=-1)
-
-    @property
     def logger(self) -> logging.Logger:
         return get_logger()
-
-    @property
-    def dynamic_refresh(self) -> bool:
-        """Whether reading looks for new steps first."""
-        return self._index.follows
-
-    @dynamic_refresh.setter
-    def dynamic_refresh(self, follows: bool) -> None:
-        self._index.follows = follows
 
     @property
     def attempts(self) -> int:
@@ -147,13 +131,6 @@ class Trial:
     def incident(self) -> Incident | None:
         """The first step at which training went non-finite, if one did."""
         return first_incident(self._index)
-
-    def refresh_data(self) -> None:
-        self._index.refresh()
-
-    def maybe_refresh(self, name: str | None = None) -> None:
-        if self.dynamic_refresh and not self.loaded_all_steps:
-            self.refresh_data()
 
     def tensor_names(
         self,
@@ -215,60 +192,6 @@ class Trial:
     def workers(self) -> list[str]:
         return self._index.read(lambda view: list(view.worker_names))
 
-    def modes(self) -> list[ModeKeys]:
-        return [mode for mode in self._index.read(lambda view: view.timeline.modes()) if mode is not GLOBAL]
-
-    def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
-        """The steps at which anything was saved. One is incomplete while some running worker has not passed it."""
-
-        def steps(view: Snapshot) -> list[int]:
-            saved = view.timeline.select(view.timeline.keys, as_mode(mode))[0]
-            return list(
-                (saved if show_incomplete_steps else saved[saved < view.complete_below(as_mode(mode))]).tolist()
-            )
-
-        return self._index.read(steps)
-
-    def skipped_steps(self) -> list[int]:
-        """The saved TRAIN steps whose update a loss scaler skipped."""
-        timeline = self._index.read(lambda view: view.timeline)
-        return list(timeline.select(timeline.keys[timeline.skipped], ModeKeys.TRAIN)[0].tolist())
-
-    def step_count(self, mode: ModeKeys = GLOBAL) -> int:
-        """The steps taken, saved or not."""
-        return self._index.read(lambda view: view.step_count(as_mode(mode)))
-
-    def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int]:
-        return unpack(self._index.read(lambda view: view.key(global_step, GLOBAL)))
-
-    def mode(self, global_step: int) -> ModeKeys:
-        return self.mode_modestep(global_step)[0]
-
-    def mode_step(self, global_step: int) -> int:
-        return self.mode_modestep(global_step)[1]
-
-    def global_step(self, mode: ModeKeys, mode_step: int) -> int:
-        return self._index.read(lambda view: view.timeline.global_step(view.key(mode_step, as_mode(mode))))
-
-    def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
-        return self._index.read(lambda view: view.state(step, as_mode(mode)))
-
-    def wait_for_steps(self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL, timeout: float = 3600.0) -> None:
-        """Raises `StepUnavailable` for a step that was passed over, and `NoMoreData` if the job ends or dies first."""
-        timeout = min(timeout, self._index.patience)
-        mode, deadline = as_mode(mode), time.monotonic() + timeout
-        with refresh(self):
-            for step in required_steps:
-                while self.has_passed_step(step, mode) is StepState.NOT_YET_AVAILABLE:
-                    if time.monotonic() >= deadline:
-                        message = f"The job did not reach {mode.name} step {step} in {timeout:g} s. Raise the timeout."
-                        raise StepNotYetAvailable(message, step, mode)
-                    time.sleep(min(_POLL_SECONDS, timeout))
-                try:
-                    self.global_step(mode, step)
-                except NoMoreData as end:  # and nothing else, or a loop that passes over StepUnavailable would not end
-                    raise NoMoreData(str(end), step, mode, end.last_step) from None
-
     def to_pandas(
         self,
         *,
@@ -287,6 +210,26 @@ class Trial:
         modes = self._index.read(lambda view: view.timeline.modes()) if mode is None else [as_mode(mode)]
         with no_refresh(self):
             return tidy(tensors, modes, self.workers(), statistics)
+
+    def plot(
+        self,
+        regex: str | Sequence[str] | None = None,
+        *,
+        collection: str | None = None,
+        statistic: str | Sequence[str] | None = None,
+        mode: ModeKeys | None = None,
+        worker: str | None = None,
+    ) -> Figure:
+        """Draws the loss, the learning rate and the health of the layers, or else each tensor that is selected.
+
+        `statistic` is for selected tensors, as in `Tensor.plot`.
+        """
+        from tensortap.trials import plots  # matplotlib takes a while to import
+
+        names = None if regex is collection is None else self.tensor_names(regex=regex, collection=collection)
+        self.maybe_refresh()
+        with no_refresh(self):
+            return plots.plot_trial(self, names, statistic, mode, worker)
 
     def _values_of(self, collection: str, step: int, mode: ModeKeys) -> list[NDArray[Any]]:
         self.global_step(mode, step)
@@ -348,11 +291,5 @@ def refresh(trials: Trial | Sequence[Trial]) -> AbstractContextManager[Trial | S
 
 @contextmanager
 def _following(trials: Trial | Sequence[Trial], follows: bool) -> Iterator[Trial | Sequence[Trial]]:
-    before = {trial._index: trial._index.follows for trial in ([trials] if isinstance(trials, Trial) else trials)}
-    try:
-        for index in before:
-            index.follows = follows
+    with following([trial._index for trial in ([trials] if isinstance(trials, Trial) else trials)], follows):
         yield trials
-    finally:
-        for index, followed in before.items():
-            index.follows = followed

@@ -8,7 +8,7 @@ import typer
 
 from tensortap.containers.messages import say
 from tensortap.core.errors import TensortapError
-from tensortap.sdk.cli import build, diagnose, diff, export, ls, run, show, sync, train
+from tensortap.sdk.cli import build, diagnose, diff, export, ls, run, show, sync, train, watch
 
 _app = typer.Typer(
     help="A flight recorder for model training that needs no change to the script.",
@@ -21,6 +21,7 @@ _app = typer.Typer(
 _app.command(context_settings={"allow_interspersed_args": False})(run.run)
 _app.command()(ls.ls)
 _app.command()(show.show)
+_app.command()(watch.watch)
 _app.command()(diagnose.diagnose)
 _app.command()(diff.diff)
 _app.command()(export.export)

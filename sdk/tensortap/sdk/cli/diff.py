@@ -47,7 +47,7 @@ def _print(result: Diff) -> None:
     for note in result.notes:
         screen.print(one_line(note))
     if result.growth:
-        screen.print("\nThe gap by step, relative to the largest element", style="bold")
+        screen.print("\nThe widest gap, relative to the largest element", style="bold")
         print_table([], [_gaps(series) for series in result.growth])
     _print_changes("setting", result.settings)
     _print_changes("model", result.model)
@@ -59,7 +59,7 @@ def _print(result: Diff) -> None:
 
 def _gaps(series: Growth) -> list[str]:
     shown = np.unique(np.linspace(0, len(series.steps) - 1, _GAPS_SHOWN).round().astype(int))
-    cells = [f"{series.steps[at]}: {series.gaps[at]:.2g}" for at in shown]
+    cells = [f"step {series.steps[at]}: {series.gaps[at]:.2g}" for at in shown]
     return [series.name, *cells, *[""] * (_GAPS_SHOWN - len(cells))]
 
 

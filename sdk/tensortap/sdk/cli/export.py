@@ -9,7 +9,6 @@ import typer
 
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import open_store
-from tensortap.sdk.cli.facts import notes
 from tensortap.sdk.cli.output import JsonOption, cell, console, print_json
 
 if TYPE_CHECKING:
@@ -29,6 +28,7 @@ def export(
 ) -> None:
     """Write a trial in another tool's format."""
     from tensortap.trials import create_trial
+    from tensortap.trials.facts import notes
 
     if tensorboard == parquet:
         raise ConfigError("Name the format to write: either --tensorboard or --parquet.")
@@ -50,6 +50,7 @@ def export(
 def _to_tensorboard(trial: Trial, target: str) -> tuple[dict[str, Any], list[str]]:
     """What was written, as data and as text."""
     from tensortap.trials.export.tensorboard import export_tensorboard
+    from tensortap.trials.facts import notes
     from tensortap.trials.rules.builtin.words import counted
 
     store = open_store(target)
@@ -72,6 +73,7 @@ def _to_tensorboard(trial: Trial, target: str) -> tuple[dict[str, Any], list[str
 def _to_parquet(trial: Trial, target: str) -> tuple[dict[str, Any], list[str]]:
     """A target that does not end in .parquet is a folder for the file."""
     from tensortap.trials.export.parquet import export_parquet
+    from tensortap.trials.facts import notes
 
     folder, name = os.path.split(target) if target.endswith(".parquet") else (target, f"{trial.name}.parquet")
     store = open_store(folder or ".")

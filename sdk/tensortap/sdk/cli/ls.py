@@ -8,7 +8,6 @@ import typer
 from tensortap.core.errors import TensortapError, TrialNotFound
 from tensortap.core.format import keys
 from tensortap.core.stores import open_store
-from tensortap.sdk.cli.facts import counts_text, notes, step_counts, tensor_facts
 from tensortap.sdk.cli.output import JsonOption, cell, console, print_json, print_table
 from tensortap.sdk.plan import DEFAULT_OUTPUT
 
@@ -46,6 +45,7 @@ def _find_trials(location: str, depth: int) -> Iterator[str]:
 
 def _list_tensors(location: str, as_json: bool) -> None:
     from tensortap.trials import create_trial
+    from tensortap.trials.facts import counts_text, notes, tensor_facts
 
     with console(stderr=True).status("Reading"):
         trial = create_trial(location)
@@ -69,6 +69,7 @@ def _list_tensors(location: str, as_json: bool) -> None:
 
 def _list_trials(locations: list[str], as_json: bool) -> None:
     from tensortap.trials import create_trial
+    from tensortap.trials.facts import counts_text, step_counts
 
     trials: list[dict[str, Any]] = []
     with console(stderr=True).status("Reading"):

@@ -1,17 +1,13 @@
 from __future__ import annotations
 
-import dataclasses
-from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
 
 from tensortap.core.errors import ConfigError
-from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import HISTOGRAM
-from tensortap.sdk.cli.facts import counts_text, modes_of, notes, step_counts, tensor_facts
 from tensortap.sdk.cli.output import JsonOption, cell, console, print_json, print_table
 
 if TYPE_CHECKING:
@@ -32,6 +28,7 @@ def show(
 ) -> None:
     """Summarise a trial, or show one tensor's statistics by step."""
     from tensortap.trials import create_trial
+    from tensortap.trials.facts import trial_facts
 
     if mode and mode.upper() not in ModeKeys.__members__:
         raise ConfigError(f"--mode is {mode!r}. Use train, eval, predict or global.")
@@ -39,64 +36,27 @@ def show(
         raise ConfigError("--mode, --worker and --statistic apply to one tensor. Name it after the trial.")
     with console(stderr=True).status("Reading"):
         trial = create_trial(path)
-        facts = _summary(trial) if tensor is None else _by_step(trial, tensor, mode, worker, statistic)
+        facts = trial_facts(trial) if tensor is None else _by_step(trial, tensor, mode, worker, statistic)
     if as_json:
         print_json(facts)
     elif tensor is None:
-        _print_summary(facts, notes(trial))
+        _print_summary(trial, facts)
     else:
         _print_by_step(facts, every_step)
 
 
-def _summary(trial: Trial) -> dict[str, Any]:
-    kinds = {name: trial.tensor(name).info.kind for name in trial.tensor_names()}
-    losses = []
-    for name in (name for name, kind in kinds.items() if kind is Kind.LOSS):
-        tensor = trial.tensor(name)
-        for mode in modes_of(tensor) if tensor.has_statistic("mean") else ():
-            steps, values = tensor.series("mean", mode=mode)
-            bad = steps[~np.isfinite(values)].tolist()
-            if len(steps):
-                losses.append(
-                    {
-                        "name": name,
-                        "mode": mode.name.lower(),
-                        "first": float(values[0]),
-                        "last": float(values[-1]),
-                        "lowest": float(np.fmin.reduce(values)),
-                        "first_non_finite_step": bad[0] if bad else None,
-                    }
-                )
-    return {
-        "path": trial.path,
-        "status": trial.status,
-        "reason": trial.status_reason,
-        "workers": trial.workers(),
-        "steps": step_counts(trial),
-        "tensors": dict(Counter(kind.value for kind in kinds.values())),
-        "losses": losses,
-        "gaps": [dataclasses.asdict(gap) for gap in trial.gaps],
-        "metadata": trial.metadata,
-    }
+def _print_summary(trial: Trial, facts: dict[str, Any]) -> None:
+    from tensortap.trials.facts import LOSS_HEADERS, summary_rows
 
-
-def _print_summary(facts: dict[str, Any], gaps: list[str]) -> None:
-    rows = [
-        ("trial", facts["path"]),
-        ("status", ": ".join(filter(None, (facts["status"], facts["reason"])))),
-        ("workers", ", ".join(facts["workers"])),
-        ("steps", counts_text(facts["steps"])),
-        ("tensors", counts_text(facts["tensors"])),
-        *(("gap", gap) for gap in gaps),
-    ]
-    print_table([], [row for row in rows if row[1]])
+    print_table([], summary_rows(trial, facts))
     if facts["losses"]:
         console().print()
-        headers = ["loss", "mode", "first", "last", "lowest", "not finite at step"]
-        print_table(headers, [list(loss.values()) for loss in facts["losses"]])
+        print_table(LOSS_HEADERS, [list(loss.values()) for loss in facts["losses"]])
 
 
 def _by_step(trial: Trial, name: str, mode: str | None, worker: str | None, asked: list[str] | None) -> dict[str, Any]:
+    from tensortap.trials.facts import modes_of, tensor_facts
+
     tensor, facts = trial.tensor(name), tensor_facts(trial, name)
     chosen = ModeKeys[mode.upper()] if mode else modes_of(tensor)[0]
     statistics = asked or [one for one in tensor.statistics if one != HISTOGRAM]

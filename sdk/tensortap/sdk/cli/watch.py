@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+import math
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from tensortap.containers.messages import say
+from tensortap.core.errors import ConfigError
+from tensortap.sdk import verdict
+from tensortap.sdk.cli.output import one_line
+
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 3600
+
+
+def watch(
+    path: Annotated[str, typer.Argument(metavar="TRIAL", help="The trial's folder or s3:// path.")],
+    interval: Annotated[float, typer.Option(help="Seconds between two looks.")] = 2.0,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for a trial to begin, or to be readable.")] = 600.0,
+) -> None:
+    """Follow a running job, and end with its verdict. Exits with 1 on a problem, or if the job failed or was lost."""
+    if not _SHORTEST_INTERVAL <= interval <= _LONGEST_INTERVAL:
+        raise ConfigError(f"--interval is {interval:g}. Use {_SHORTEST_INTERVAL} to {_LONGEST_INTERVAL} seconds.")
+    if not 0 <= timeout < math.inf:
+        raise ConfigError(f"--timeout is {timeout:g}. Use a number of seconds, or 0 not to wait.")
+    try:
+        code = _follow(path, interval, timeout)
+    except KeyboardInterrupt:
+        say("Stopped watching. The job is not affected.")
+        code = 128 + signal.SIGINT
+    raise typer.Exit(code)
+
+
+def _follow(path: str, interval: float, timeout: float) -> int:
+    from tensortap.sdk.watching.loop import Watcher, wait_for_trial
+    from tensortap.sdk.watching.screen import open_screen
+
+    with open_screen() as screen:
+        trial = wait_for_trial(path, timeout, screen)
+        diagnosis = Watcher(trial, screen, interval, timeout).follow()
+    ending = {"lost": "was lost", "stopped": "was stopped"}.get(trial.status, trial.status)
+    print(f"\nThe job {ending}. {one_line(trial.status_reason)}".rstrip())
+    lines = verdict.finding_lines(diagnosis, verdict.terminal_width(sys.stdout.isatty()))
+    print(*lines, diagnosis.summary(trial.status), sep="\n")
+    return 0 if diagnosis.ok and trial.status in ("completed", "stopped") else 1

@@ -1,0 +1,1 @@
+"""`tensortap watch`: follows a job by its trial alone, from any machine that can read it."""

@@ -1,0 +1,111 @@
+"""How a job is going, as short texts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
+from tensortap.core.statistics import Floats
+from tensortap.trials import Trial
+from tensortap.trials.curves import evaluation_curve, of_kind, scalar_curve
+from tensortap.trials.rules.reading import training_mode
+
+_MOST_LOSSES, _MOST_RATES = 3, 3
+_SPEED_SECONDS = 30.0
+#: A trend sets the last fifth of the loss, but no more than this, against as many values before.
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 4, 2000
+_BARS, _SPARKS = "▁▂▃▄▅▆▇█", 24
+
+
+@dataclass(frozen=True)
+class Row:
+    """`spark` draws the whole run, for a terminal."""
+
+    label: str
+    text: str
+    spark: str = ""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`steps` counts those of all modes."""
+
+    status: str
+    steps: int
+    rows: tuple[Row, ...]
+
+
+def progress_of(trial: Trial) -> Progress:
+    mode = training_mode(trial)
+    return Progress(
+        trial.status, trial.step_count(), (*_steps(trial, mode), *_losses(trial, mode), *_rates(trial, mode))
+    )
+
+
+def _steps(trial: Trial, mode: ModeKeys) -> Iterator[Row]:
+    if count := trial.step_count(mode):
+        yield Row("step", f"{count - 1}{_speed(trial, mode)}")
+    elif count := trial.step_count():
+        yield Row("evaluation step", str(count - 1))
+    else:
+        yield Row("step", "none yet")
+
+
+def _speed(trial: Trial, mode: ModeKeys) -> str:
+    """By the job's own clock, so that neither the upload nor our polling shows in it."""
+    timeline = trial._index.read(lambda view: view.timeline)
+    steps, rows = timeline.select(timeline.keys, mode)
+    if len(steps) < 2:
+        return ""
+    times = timeline.times[rows]
+    first = min(int(np.argmax(times >= times[-1] - _SPEED_SECONDS)), len(steps) - 2)
+    if not (seconds := (times[-1] - times[first]) / (steps[-1] - steps[first])) > 0:
+        return ""
+    number = 1 / seconds if seconds <= 1 else seconds
+    return f" ({number:.{'0f' if number >= 100 else '3g'}} {'steps/s' if seconds <= 1 else 's/step'})"
+
+
+def _losses(trial: Trial, mode: ModeKeys) -> Iterator[Row]:
+    losses = of_kind(trial, Kind.LOSS)
+    trained = [tensor for tensor in losses if tensor.info.objective] or losses
+    for tensor in trained[:_MOST_LOSSES]:
+        if len(values := scalar_curve(tensor, mode)[1]):
+            text = " ".join(filter(None, (f"{values[-1]:.4g}", trend(values))))
+            yield Row("loss" if len(trained) == 1 else tensor.name, text, spark(values))
+    for tensor in losses[:_MOST_LOSSES] if mode is ModeKeys.TRAIN else ():
+        if len(values := evaluation_curve(tensor)[1]):
+            yield Row("eval loss", f"{values[-1]:.4g}", spark(values))
+            break
+
+
+def _rates(trial: Trial, mode: ModeKeys) -> Iterator[Row]:
+    rates = [scalar_curve(tensor, mode)[1] for tensor in of_kind(trial, Kind.LEARNING_RATE)[:_MOST_RATES]]
+    if texts := [f"{values[-1]:.3g}" for values in rates if len(values)]:
+        yield Row("lr", " ".join(texts))
+
+
+def trend(values: Floats) -> str:
+    """`flat` unless the median has moved by more than its noise. Empty if it cannot be told."""
+    window = min(len(values) // 5, _LONGEST_WINDOW)
+    before, recent = (part[np.isfinite(part)] for part in (values[-2 * window : -window], values[-window:]))
+    if min(window, len(before), len(recent)) < _SHORTEST_WINDOW or not math.isfinite(values[-1]):
+        return ""
+    change, noise = np.median(recent) - np.median(before), np.median(np.abs(np.diff(recent)))
+    return "flat" if abs(change) <= 5 * noise / math.sqrt(len(recent)) else "falling" if change < 0 else "rising"
+
+
+def spark(values: Floats) -> str:
+    """The mean of each stretch as a bar, and `!` for a stretch with a NaN or an infinity."""
+    with np.errstate(all="ignore"):
+        means = np.array([part.mean() for part in np.array_split(values, min(len(values), _SPARKS))])
+        finite = np.isfinite(means)
+        if finite.any() and means[finite].min() > 0 and means[finite].max() > 100 * means[finite].min():
+            means = np.log(means)
+        low, high = means.min(initial=np.inf, where=finite), means.max(initial=-np.inf, where=finite)
+        levels = np.nan_to_num((means - low) / (high - low), posinf=0, neginf=0) * (len(_BARS) - 1)
+    return "".join(_BARS[round(level)] if ok else "!" for level, ok in zip(levels, finite, strict=True))

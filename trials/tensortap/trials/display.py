@@ -1,0 +1,74 @@
+"""How a trial and a tensor show at a prompt and in a notebook. Showing one never raises for want of its files."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensortap.core.errors import TensortapError
+from tensortap.trials import facts
+from tensortap.trials.text import printable
+
+if TYPE_CHECKING:
+    from tensortap.trials import Tensor, Trial
+
+_MOST_ROWS = 200
+
+
+def trial_repr(trial: Trial) -> str:
+    try:
+        steps = facts.counts_text(facts.step_counts(trial)) or "no"
+        about = f"{trial.status}, {steps} steps, {len(trial.tensor_names())} tensors"
+    except (TensortapError, OSError) as error:
+        about = f"unreadable: {printable(str(error))}"
+    return f"<Trial {trial.path!r}: {about}>"
+
+
+def tensor_repr(tensor: Tensor) -> str:
+    try:
+        found = facts.tensor_facts(tensor.trial, tensor.name)
+        shape, steps = "" if found["shape"] is None else f" {found['shape']}", facts.counts_text(found["saved_steps"])
+        about = f"{found['kind']}, {found['dtype']}{shape}, {_holds(tensor)} at {steps} steps"
+    except (TensortapError, OSError) as error:
+        about = f"unreadable: {error}"
+    return f"<Tensor {tensor.name!r}: {printable(about)}>"
+
+
+def trial_html(trial: Trial) -> str | None:
+    """It reads the losses and no other tensor. None leaves the display to `repr`."""
+    try:
+        found = facts.trial_facts(trial)
+        tensors = sorted(map(trial.tensor, trial.tensor_names()), key=lambda tensor: tensor.info.order)
+        rows = [(one.name, one.info.kind.value, one.info.layer_type, _holds(one)) for one in tensors[:_MOST_ROWS]]
+        parts = [_table((), facts.summary_rows(trial, found))]
+    except (TensortapError, OSError):
+        return None
+    if found["losses"]:
+        parts.append(_table(facts.LOSS_HEADERS, [list(loss.values()) for loss in found["losses"][:_MOST_ROWS]]))
+    if rows:
+        title = "Tensors" if len(rows) == len(tensors) else f"The first {len(rows)} tensors; tensor_names() has all"
+        parts.append(f"<details><summary>{title}</summary>{_table(('name', 'kind', 'layer', 'holds'), rows)}</details>")
+    # The classes keep MathJax from reading what lies between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _holds(tensor: Tensor) -> str:
+    return "values" if tensor.has_values else "statistics" if tensor.statistics else "shape"
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """With no `headers`, each row begins with its own."""
+    head = "".join(_cell("th", header) for header in headers)
+    lines = (
+        _cell("td" if headers else "th", first) + "".join(_cell("td", one) for one in rest) for first, *rest in rows
+    )
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f"<table>{head and f'<thead><tr>{head}</tr></thead>'}<tbody>{body}</tbody></table>"
+
+
+def _cell(tag: str, value: Any) -> str:
+    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(str(value))
+    # JupyterLab looks for mathematics whatever the class, but not in code.
+    inner = f"<code>{html.escape(text)}</code>" if {"$", "\\"} & set(text) else html.escape(text)
+    return f'<{tag} style="text-align: left">{inner}</{tag}>'

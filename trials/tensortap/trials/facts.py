@@ -1,0 +1,111 @@
+"""What the commands and a notebook say about a trial, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensortap.core.errors import TensorUnavailableForStep
+from tensortap.core.kinds import Kind
+from tensortap.core.modes import ModeKeys
+
+if TYPE_CHECKING:
+    from tensortap.trials import Gap, Tensor, Trial
+
+LOSS_HEADERS = ("loss", "mode", "first", "last", "lowest", "not finite at step")
+_OWN_MODES = (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
+
+
+def modes_of(tensor: Tensor) -> list[ModeKeys]:
+    """The modes in which it was saved, TRAIN first. GLOBAL stands in where a run has no other."""
+    return [mode for mode in _OWN_MODES if tensor.steps(mode)] or [ModeKeys.GLOBAL]
+
+
+def step_counts(trial: Trial) -> dict[str, int]:
+    modes = [mode for mode in _OWN_MODES if trial.step_count(mode)] or [ModeKeys.GLOBAL]
+    return {mode.name.lower(): count for mode in modes if (count := trial.step_count(mode))}
+
+
+def counts_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def tensor_facts(trial: Trial, name: str) -> dict[str, Any]:
+    tensor = trial.tensor(name)
+    steps = {mode: tensor.steps(mode) for mode in modes_of(tensor)}
+    mode, saved = next(iter(steps.items()))
+    try:
+        shape = list(tensor.shape(saved[0], mode)) if saved else None
+    except TensorUnavailableForStep:
+        shape = None
+    return {
+        "name": name,
+        "kind": tensor.info.kind.value,
+        "layer_type": tensor.info.layer_type,
+        "dtype": str(tensor.dtype),
+        "shape": shape,
+        "saved_steps": {mode.name.lower(): len(saved) for mode, saved in steps.items()},
+        "has_values": bool(tensor.has_values),
+        "statistics": list(tensor.statistics),
+    }
+
+
+def trial_facts(trial: Trial) -> dict[str, Any]:
+    kinds = {name: trial.tensor(name).info.kind for name in trial.tensor_names()}
+    losses = []
+    for name in (name for name, kind in kinds.items() if kind is Kind.LOSS):
+        tensor = trial.tensor(name)
+        for mode in modes_of(tensor) if tensor.has_statistic("mean") else ():
+            steps, values = tensor.series("mean", mode=mode)
+            bad = steps[~np.isfinite(values)].tolist()
+            if len(steps):
+                losses.append(
+                    {
+                        "name": name,
+                        "mode": mode.name.lower(),
+                        "first": float(values[0]),
+                        "last": float(values[-1]),
+                        "lowest": float(np.fmin.reduce(values)),
+                        "first_non_finite_step": bad[0] if bad else None,
+                    }
+                )
+    return {
+        "path": trial.path,
+        "status": trial.status,
+        "reason": trial.status_reason,
+        "workers": trial.workers(),
+        "steps": step_counts(trial),
+        "tensors": dict(Counter(kind.value for kind in kinds.values())),
+        "losses": losses,
+        "gaps": [asdict(gap) for gap in trial.gaps],
+        "metadata": trial.metadata,
+    }
+
+
+def summary_rows(trial: Trial, facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Labels and texts, from what `trial_facts` gave."""
+    rows = [
+        ("trial", facts["path"]),
+        ("status", ": ".join(filter(None, (facts["status"], facts["reason"])))),
+        ("workers", ", ".join(facts["workers"])),
+        ("steps", counts_text(facts["steps"])),
+        ("tensors", counts_text(facts["tensors"])),
+        *(("gap", gap) for gap in notes(trial)),
+    ]
+    return [row for row in rows if row[1]]
+
+
+def notes(trial: Trial) -> list[str]:
+    """Each gap as a sentence."""
+    if not trial.tensor_names():
+        so_far = " so far" if trial.status == "running" else ""
+        return [" ".join([f"Nothing captured{so_far}.", *dict.fromkeys(gap.reason for gap in trial.gaps)])]
+    return list(map(gap_text, trial.gaps))
+
+
+def gap_text(gap: Gap) -> str:
+    return f"{gap.what}{'' if gap.step is None else f' at step {gap.step}'}: {gap.reason}"
