@@ -1,0 +1,99 @@
+"""The report in Debian's Chromium, which has no network."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+from playwright.sync_api import expect, sync_playwright
+
+from tensortap.trials import create_trial
+from tensortap.trials.report import report
+from tests.report.support import record_norms
+from tests.support import missing
+
+HOSTILE = [
+    "</script><script>window.hacked=1</script>",
+    '<img src=x onerror="window.hacked=1">',
+    '<a href="#x">a</a><b>b</b><br>',
+    "&lt;%{y}$x$ <!--",
+    "__proto__",
+]
+
+
+@contextmanager
+def opened(folder, *trials):
+    """Fails if the page asks for anything or logs anything."""
+    if not (chromium := shutil.which("chromium")):
+        missing("There is no chromium on PATH. Debian's package of that name has it.")
+    (file := folder / "report.html").write_bytes(report(*map(create_trial, trials)).html)
+    flags = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
+        page, heard = browser.new_page(viewport={"width": 1360, "height": 900}, offline=True), []
+        page.on("request", lambda request: request.url.startswith(("data:", file.as_uri())) or heard.append(request))
+        page.on("console", lambda message: heard.append(message.text))
+        page.on("pageerror", lambda error: heard.append(error.stack))
+        page.goto(file.as_uri())
+        page.wait_for_selector("body[data-drawn]", timeout=120_000)
+        yield page
+        assert heard == []
+
+
+def figure(page, section, title):
+    return page.locator(f"{section} figure").filter(has=page.locator("figcaption", has_text=title)).first
+
+
+def move_over(page, plot, across, down):
+    plot.scroll_into_view_if_needed()
+    box = plot.locator(".nsewdrag").first.bounding_box()
+    page.mouse.move(*(place := (box["x"] + across * box["width"], box["y"] + down * box["height"])), steps=2)
+    return place
+
+
+def test_two_real_runs_are_drawn_and_can_be_searched_and_clicked(trained, tmp_path):
+    with opened(tmp_path, trained / "healthy", trained / "nan") as page:
+        assert page.locator("figure").count() == page.locator("figure .cartesianlayer").count() > 15
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1360
+        finding = page.locator(".finding.error", has_text="non_finite")
+        words, proof = (finding.locator(part).bounding_box() for part in (".words", ".proof"))
+        assert (words["y"] == proof["y"], words["x"] + words["width"] <= proof["x"]) == (True, True)
+
+        loss = figure(page, "#curves", "Loss")
+        expect(loss.locator(".legend")).to_contain_text("✕ NaN")
+        low, high = loss.locator(".plot").evaluate("plot => plot.layout.yaxis.range")
+        losses = json.loads((trained / "healthy.json").read_text())["losses"]
+        assert -0.2 < low < min(losses) < max(losses) < high < 1.5 * max(losses)
+        loss.get_by_role("button", name="log").click()
+        assert loss.locator(".plot").evaluate("plot => plot.layout.yaxis.type") == "log"
+
+        page.get_by_role("searchbox").fill("FC2 gradient")
+        expect(page.locator(".list button:visible b")).to_have_text(
+            ["gradient/Net_fc2.weight", "gradient/Net_fc2.bias"]
+        )
+        page.locator(".list button:visible").last.click()
+        expect(page.locator(".detail h3")).to_have_text("gradient/Net_fc2.bias")
+        expect(figure(page, ".detail", "A: Histograms").locator(".js-fill").first).to_be_visible()
+        expect(figure(page, ".detail", "L2 norm").locator(".legend button")).to_have_text(["A", "B"])
+
+        page.mouse.click(*move_over(page, figure(page, "#layers", "A: Update ratio"), 0.5, 0.9), delay=100)
+        expect(page.locator(".detail h3")).to_have_text("Net_head.weight")
+
+
+def test_hostile_names_are_text_everywhere(tmp_path):
+    norms = np.ones((20, len(HOSTILE))) * np.arange(1, 21)[:, None]
+    norms[10:, 2] = np.nan
+    record_norms(trial := tmp_path / "<i>&amp;", np.ones(20), norms, HOSTILE)
+    with opened(tmp_path, trial) as page:
+        assert page.title().startswith("<i>&amp;")
+        assert HOSTILE[2] in page.locator(".finding").first.inner_text()
+        assert page.locator(".list b").all_text_contents() == ["loss", *(f"gradient/{name}" for name in HOSTILE[::-1])]
+        heat = figure(page, "#layers", "Gradient norm")
+        ticks = heat.locator(".ytick").all_text_contents()
+        assert [tick.strip()[-28:] for tick in ticks] == [name[-28:] for name in HOSTILE[::-1]]
+        for row, name in enumerate(HOSTILE[::-1]):
+            place = move_over(page, heat, 0.12, (row + 0.5) / len(HOSTILE))
+            expect(heat.locator(".hovertext")).to_have_text(f"{name}3 at 2")
+            page.mouse.click(*place)
+            expect(page.locator(".detail h3")).to_have_text(f"gradient/{name}")
+        assert page.evaluate("window.hacked") is None
+        assert page.locator("main img, main a, main br, main script, h1 i").count() == 0

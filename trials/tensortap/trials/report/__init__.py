@@ -1,0 +1,37 @@
+"""One HTML file that shows a trial, or two side by side. It works offline, and is small enough to be mailed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensortap.trials.diagnosis import Diagnosis
+from tensortap.trials.diff import Diff, diff
+from tensortap.trials.report.packing import pack
+from tensortap.trials.report.page import Page
+from tensortap.trials.report.run import Run
+from tensortap.trials.trial import Trial, no_refresh
+
+__all__ = ["Report", "report"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """`diagnoses` has one for each trial."""
+
+    html: bytes
+    diagnoses: tuple[Diagnosis, ...]
+    diff: Diff | None
+
+
+def report(trial: Trial, other: Trial | None = None) -> Report:
+    """Of a running job, it shows the steps that had arrived when it began."""
+    trials = [trial, other] if other else [trial]
+    for one in trials:
+        one.maybe_refresh()
+    with no_refresh(trials):
+        runs = [Run(one, number, "AB"[number] if other else "") for number, one in enumerate(trials)]
+        compared = diff(trial, other) if other else None
+        page = Page(runs, compared)
+    return Report(
+        pack(page.title, page.body, page.figures, page.survey), tuple(run.diagnosis for run in runs), compared
+    )

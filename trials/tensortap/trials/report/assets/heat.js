@@ -1,0 +1,86 @@
+// Heat maps of layers by steps, with the first layer on top.
+
+const SHARES = [[0, "#f1f4f8"], [0.5, "#e9b44c"], [1, "#8f1d21"]];
+const SIZES = [[0, "#f4f7d8"], [0.25, "#a9dcc0"], [0.5, "#4ba9c4"], [0.75, "#2d5fa6"], [1, "#141f52"]];
+const ZERO = "#c9cdd4";
+const ROW_PIXELS = 14;
+const FEW_COLUMNS = 100;
+
+// In powers of ten, over all maps of one topic. A few extreme cells do not stretch it.
+function colourRange(maps) {
+  const cells = maps.flatMap((map) => map.cells.flat()).filter((cell) => typeof cell === "number" && cell > 0);
+  const sorted = Float64Array.from(cells.length ? cells : [1], Math.log10).sort();
+  const [low, high] = [quantile(sorted, 0.005), quantile(sorted, 0.995)];
+  const room = Math.max(1.2 - (high - low), 0) / 2;
+  return [low - room, high + room];
+}
+
+function colourScale(topic, maps) {
+  const colorbar = { thickness: 10, outlinewidth: 0, xpad: 4, ypad: 0, tickfont: { size: 10 } };
+  if (topic.scale === "share") return { zmin: 0, zmax: 1, colorscale: SHARES, colorbar: { ...colorbar, tickformat: ".0%" } };
+  const [zmin, zmax] = colourRange(maps);
+  const stride = Math.ceil((zmax - zmin) / 6);
+  const tickvals = [];
+  for (let power = Math.floor(zmin); power <= zmax; power += stride) {
+    tickvals.push(power, ...(zmax - zmin < 2.5 ? [power + Math.log10(3)] : []));
+  }
+  return { zmin, zmax, colorscale: SIZES, colorbar: { ...colorbar, tickvals, ticktext: tickvals.map((power) => number(10 ** power, 1)) } };
+}
+
+// The automatic schedule saves ever more rarely. To scale, its first steps would vanish and its last would fill the map.
+function evenColumns(steps) {
+  const tickvals = [...steps.keys()].filter((column) => (steps.length - 1 - column) % Math.ceil(steps.length / 9) === 0);
+  const place = (step) => {
+    const next = steps.findIndex((saved) => saved >= step);
+    return steps[next] === step ? next : (next < 0 ? steps.length : next) - 0.5;
+  };
+  const ticktext = tickvals.map((column) => grouped(steps[column]));
+  const xaxis = axis({ title: { text: "saved steps", standoff: 4 }, tickvals, ticktext, tickangle: 0, ticks: "outside", ticklen: 3 });
+  return { x: [...steps.keys(), steps.length].map((column) => column - 0.5), xaxis, place };
+}
+
+// A column reaches halfway to its neighbours, and the outer ones are wide enough to be seen.
+function columnsToScale(firsts, lasts) {
+  const rim = Math.max(0.5, (lasts.at(-1) - firsts[0]) / 150);
+  const x = [firsts[0] - rim, ...firsts.slice(1).map((step, index) => (lasts[index] + step) / 2), lasts.at(-1) + rim];
+  return { x, xaxis: stepAxis("step", firsts[0], lasts.at(-1)), place: (step) => Math.min(Math.max(step, x[0]), x.at(-1)) };
+}
+
+async function drawHeat(figure, map, peers, open) {
+  const { topic, rows, firsts, lasts } = map;
+  const { area, legend } = frame(figure, [map.run, topic.title].filter(Boolean).join(": "), topic.note);
+  const cells = map.cells.map((row) => row.map(Number));
+  const isLog = topic.scale === "log";
+  const isSparse = firsts.length <= FEW_COLUMNS && firsts.every((step, index) => step === lasts[index]);
+  const { x, xaxis, place } = isSparse ? evenColumns(firsts) : columnsToScale(firsts, lasts);
+  const y = [...rows.keys(), rows.length].map((row) => row - 0.5);
+  const layer = (pick, style) => ({
+    type: "heatmap", x, y, z: cells.map((row) => row.map(pick)), hoverongaps: false, hoverinfo: "text", text, ...style,
+  });
+  const whens = firsts.map((step, index) => (step === lasts[index] ? grouped(step) : `${grouped(step)} to ${grouped(lasts[index])}`));
+  const said = (cell) => (cell === Infinity ? "NaN or Inf" : isLog ? number(cell) : `${number(100 * cell, 3)}&#37;`);
+  const text = cells.map((row, index) => {
+    const label = inert(shortened(rows[index][0], 80));
+    return row.map((cell, column) => `${label}<br>${said(cell)} at ${whens[column]}`);
+  });
+  const size = (cell) => (!Number.isFinite(cell) ? null : !isLog ? cell : cell > 0 ? Math.log10(cell) : null);
+  const traces = [layer(size, colourScale(topic, peers))];
+  for (const [value, shade, label] of [[Infinity, colour("not-finite"), "NaN or Inf"], ...(isLog ? [[0, ZERO, "0"]] : [])]) {
+    if (cells.some((row) => row.includes(value))) {
+      traces.push(layer((cell) => (cell === value ? 1 : null), { colorscale: [[0, shade], [1, shade]], showscale: false }));
+      legend.append(element("span", key(shade, "cell"), label));
+    }
+  }
+  const height = Math.min(Math.max(rows.length * ROW_PIXELS, 150), 520);
+  const tickvals = [...rows.keys()].filter((row) => row % Math.ceil((rows.length * ROW_PIXELS) / height) === 0);
+  area.style.height = `${height + 60}px`;
+  await plot(area, traces, {
+    xaxis: { ...xaxis, showgrid: false, range: [x[0], x.at(-1)] },
+    yaxis: axis({
+      range: [y.at(-1), y[0]], showgrid: false, ticks: "", tickvals, tickfont: { size: 10 },
+      ticktext: tickvals.map((row) => `${inert(shortened(rows[row][0], 32))} `),
+    }),
+    ...markLayers(map.marks.map((mark) => ({ ...mark, x: place(mark.step) })), x[0], x.at(-1)),
+  });
+  area.on("plotly_click", ({ points }) => open(rows[points[0].pointNumber[0]][1]));
+}

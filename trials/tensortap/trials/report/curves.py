@@ -1,0 +1,59 @@
+"""The losses, the learning rates and the other single numbers of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensortap.core.kinds import Kind
+from tensortap.trials.report.charts import Chart, Line, Mark, line, line_with_trend
+from tensortap.trials.report.run import Run
+from tensortap.trials.series import VALUE
+
+_MOST_LINES, _MOST_METRICS = 4, 8
+
+
+def objectives(run: Run) -> list[str]:
+    losses = run.of_kind(Kind.LOSS)
+    return ([info.name for info in losses if info.objective] or [info.name for info in losses])[:_MOST_LINES]
+
+
+def loss_chart(runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
+    """The losses that were trained on, and those of evaluation. Their terms are in the list of tensors."""
+    lines: list[Line] = []
+    for run in runs:
+        losses, names = run.of_kind(Kind.LOSS), objectives(run)
+        workers = run.workers if len(names) == len(runs) == 1 else []
+        own = [found for name in names for found in _of_workers(run, name, workers)]
+        passes = {info.name: found for info in losses[: 4 * _MOST_LINES] if (found := run.evaluations(info.name))}
+        for name in ([name for name in names if name in passes] or list(passes))[:_MOST_LINES]:
+            own += line(run, f"{name}, evaluation", passes[name], "passes")
+        lines += own
+    return Chart("Loss", lines, marks)
+
+
+def rate_chart(runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
+    lines = [
+        found
+        for run in runs
+        for info in run.of_kind(Kind.LEARNING_RATE)[:_MOST_LINES]
+        for found in line(run, info.name.removeprefix("scalar/"), run.series(info.name, VALUE))
+    ]
+    return Chart("Learning rate", lines, marks, from_zero=True)
+
+
+def metric_charts(runs: Sequence[Run]) -> list[Chart]:
+    charts: dict[str, list[Line]] = {}
+    for run in runs:
+        for info in run.of_kind(Kind.METRIC, Kind.SCALAR)[:_MOST_METRICS]:
+            if run.reading(info.name).is_scalar:
+                lines = charts.setdefault(info.name, [])
+                lines += line_with_trend(run, "", run.series(info.name, VALUE))
+                lines += line(run, "evaluation", run.evaluations(info.name), "passes")
+    return [Chart(name, lines) for name, lines in charts.items() if lines]
+
+
+def _of_workers(run: Run, name: str, workers: Sequence[str]) -> list[Line]:
+    holders = set(run.look(lambda view: view.holders(name)))
+    if len(workers := [worker for worker in workers if worker in holders]) < 2:
+        return line_with_trend(run, name, run.series(name, VALUE))
+    return [found for worker in workers for found in line_with_trend(run, worker, run.series(name, VALUE, worker))]

@@ -1,0 +1,96 @@
+"""The sections of the page, in order. Their text is in the HTML itself, and only the charts need its script."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from tensortap.trials.diff import Diff
+from tensortap.trials.report.charts import marks_of
+from tensortap.trials.report.comparison import comparison, parting_marks
+from tensortap.trials.report.curves import loss_chart, metric_charts, rate_chart
+from tensortap.trials.report.facts import fact_cards, step_counts
+from tensortap.trials.report.figures import Figures
+from tensortap.trials.report.markup import Child, element
+from tensortap.trials.report.resources import Resources, resource_charts
+from tensortap.trials.report.run import Run
+from tensortap.trials.report.tensors import survey
+from tensortap.trials.report.verdict import badge, verdict
+
+
+class Page:
+    def __init__(self, runs: Sequence[Run], compared: Diff | None) -> None:
+        self._runs, self._measured = runs, [Resources(run) for run in runs]
+        self.title = " and ".join(run.trial.name for run in runs) + " · tensortap"
+        self.figures, self.survey, self._marks = Figures(), survey(runs), marks_of(runs)
+        sections: dict[str, list[Child]] = {}
+        if compared:
+            sections["Comparison"] = comparison(compared, runs, self.figures)
+            self._marks[:0] = parting_marks(compared)
+        sections["Verdict"] = [part for run in runs for part in verdict(run, self.figures)]
+        sections["Curves"], sections["Layers"] = self._curves(), self._layers()
+        sections["Tensors"], sections["Resources"] = self._tensors(), self._resources()
+        sections["Run"] = [element("div.cards", *fact_cards(self._measured))]
+        links = (element("a", name, href=f"#{name.lower()}") for name in sections)
+        self.body = element(
+            "body",
+            element("nav", element("div", element("b", "tensortap"), *links)),
+            element(
+                "main",
+                *map(_header, self._measured),
+                element("noscript", element("p.missing", "The charts need JavaScript. Open this file in a browser.")),
+                *(element("section", element("h2", name), *parts, id=name.lower()) for name, parts in sections.items()),
+            ),
+        )
+
+    def _curves(self) -> list[Child]:
+        loss, rate = loss_chart(self._runs, self._marks), rate_chart(self._runs, self._marks)
+        lacking = [chart.title.lower() for chart in (loss, rate) if not chart]
+        return [
+            self.figures.grid([loss, rate], "grid.leading"),
+            self.figures.grid(metric_charts(self._runs)),
+            _missing(lacking, "Not recorded: {}."),
+        ]
+
+    def _layers(self) -> list[Child]:
+        heat = self.survey.heat
+        lacking = [topic.title.lower() for topic, maps in heat.items() if not maps]
+        return [
+            self.figures.grid((one for maps in heat.values() for one in maps), "grid.pairs"),
+            _missing(
+                lacking, "Not recorded: {}. The health record has these: set health_record to true in the config."
+            ),
+        ]
+
+    def _tensors(self) -> list[Child]:
+        if not self.survey.entries:
+            return [element("p.missing", "There are none.")]
+        search = element("input", type="search", placeholder="Search by name, kind or layer type", aria_label="Search")
+        finder = element("div.finder", search, element("p.hint", role="status"), element("div.list"))
+        return [element("div.browser", finder, element("div.detail"))]
+
+    def _resources(self) -> list[Child]:
+        charts = resource_charts(self._measured)
+        lacking = [chart.title.partition(",")[0] for chart in charts if not chart]
+        if all(one.usage for one in self._measured):
+            why = "A short run has too few measurements, and GPU memory needs an NVIDIA GPU in use."
+            why = "The run used no NVIDIA GPU, or its driver did not tell." if lacking == ["GPU memory"] else why
+        else:
+            why = "Trials of smdebug, of older versions and of runs that took no step have no measurements."
+        return [self.figures.grid(charts), _missing(lacking, f"Not recorded: {{}}. {why}")]
+
+
+def _missing(names: Sequence[str], sentence: str) -> Element | None:
+    return element("p.missing", sentence.format(", ".join(names))) if names else None
+
+
+def _header(measured: Resources) -> Element:
+    run, trial = measured.run, measured.run.trial
+    figures = {"Steps": step_counts(run), "Tensors": f"{len(run.tensors):,}"}
+    figures |= {"Workers": f"{trial.num_workers:,}"} if trial.num_workers > 1 else {}
+    tiles = (
+        element("div", element("dt", name), element("dd", text))
+        for name, text in (figures | measured.summary()).items()
+    )
+    title = element("h1", badge(run), trial.name, element(f"span.status.{trial.status}", trial.status))
+    return element("header", title, element("dl", *tiles))

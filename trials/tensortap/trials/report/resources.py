@@ -1,0 +1,120 @@
+"""Step time, CPU, memory, and what recording cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tensortap.core.statistics import Fields, Floats
+from tensortap.trials.report.charts import Chart, Line, line, line_with_trend
+from tensortap.trials.report.reading import Series
+from tensortap.trials.report.run import Run
+from tensortap.trials.rules.builtin.words import number, percent
+from tensortap.trials.snapshot import Snapshot
+
+_MIB = 1 << 20
+#: The kernel counts CPU time in ticks, so a share of less time than this is noise.
+_SHORTEST_SECONDS = 0.05
+
+
+class Resources:
+    """Attributes:
+    step_times: In milliseconds, at the later of each two saved steps.
+    usage: By worker, of those that are drawn and that recorded it.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.step_times, self.usage = run, Series(), dict[str, Fields]()
+        with run.surviving("The times of steps"):
+            self.step_times = run.look(partial(_step_times, run))
+        for worker in run.workers:
+            with run.surviving(f"The CPU and memory of {worker}"):
+                if found := run.look(partial(_usage, worker)):
+                    self.usage[worker] = found
+
+    def lines(self, measure: Callable[[Fields], Floats]) -> list[Line]:
+        lines = []
+        for worker, usage in self.usage.items():
+            with np.errstate(all="ignore"):
+                series = Series(usage["step"].astype(np.int64), measure(usage))
+            series = series.where(np.isfinite(series.values) & (series.steps >= np.maximum.accumulate(series.steps)))
+            lines += line(self.run, worker if len(self.usage) > 1 else "", series, buckets=150)
+        return lines
+
+    def summary(self) -> dict[str, str]:
+        """A few figures, as text."""
+        found = {}
+        if self.step_times:
+            found["Step time, median"] = duration(float(np.median(self.step_times.values)) / 1000)
+        if peaks := [peak for usage in self.usage.values() if (peak := usage["peak_memory"][-1]) > 0]:
+            found["Peak memory"] = f"{max(peaks) / _MIB:,.0f} MiB"
+        if overhead := self.overhead():
+            found["Overhead, at least"] = percent((overhead["reading"] + overhead["waiting"]) / overhead["time"])
+        return found
+
+    def overhead(self) -> dict[str, float]:
+        """The seconds of the first worker, from its first step to its last. Empty if that is too short to tell."""
+        usage = next(iter(self.usage.values()), {})
+        found = {
+            name: float(usage[name][-1] - usage[name][0]) for name in ("time", "reading", "waiting", "writing") if usage
+        }
+        return found if found and np.isfinite(list(found.values())).all() and found["time"] >= _SHORTEST_SECONDS else {}
+
+
+def resource_charts(measured: Sequence[Resources]) -> list[Chart]:
+    """Those that have no lines are false."""
+
+    def chart(title: str, note: str, measure: Callable[[Fields], Floats]) -> Chart:
+        lines = [found for one in measured for found in one.lines(measure)]
+        return Chart(title, lines, (), "linear", note, True, span=[step for one in measured for step in one.run.span])
+
+    times = [found for one in measured for found in line_with_trend(one.run, "", one.step_times)]
+    gpu = chart("GPU memory, MiB", "In use on the fullest GPU, by any process.", lambda use: use["gpu_memory"] / _MIB)
+    sizes = [
+        found
+        for one in measured
+        for usage in list(one.usage.values())[:1]
+        if (known := np.isfinite(usage["gpu_capacity"])).any()
+        for found in line(
+            one.run, "capacity", Series(np.array(one.run.span), usage["gpu_capacity"][known][[0, -1]] / _MIB), "limit"
+        )
+    ]
+    return [
+        Chart("Step time, ms", times, note="From one saved step to the next, without evaluation.", from_zero=True),
+        chart("CPU, cores", "The training process, without its data loaders' own.", lambda use: _rate(use, use["cpu"])),
+        chart("Memory, MiB", "Resident in the training process.", lambda use: use["memory"] / _MIB),
+        replace(gpu, lines=[*gpu.lines, *sizes]),
+        chart(
+            "Recording's overhead, %",
+            "The time in which training stood still for reading tensors or for the disk. A lower bound.",
+            lambda use: 100 * _rate(use, use["reading"] + use["waiting"]),
+        ),
+    ]
+
+
+def duration(seconds: float) -> str:
+    unit, size = next(
+        one for one in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)) if seconds >= one[1] or one[1] < 1
+    )
+    return f"{number(seconds / size)} {unit}"
+
+
+def _usage(worker: str, view: Snapshot) -> Fields:
+    return view.usage(worker)
+
+
+def _rate(usage: Fields, total: Floats) -> Floats:
+    """For each second since the record before."""
+    seconds = np.diff(usage["time"], prepend=np.nan)
+    return np.where(seconds >= _SHORTEST_SECONDS, np.diff(total, prepend=np.nan) / seconds, np.nan)
+
+
+def _step_times(run: Run, view: Snapshot) -> Series:
+    steps, rows = view.timeline.select(view.timeline.keys, run.mode)
+    apart, seconds = np.diff(steps), np.diff(view.times()[rows])
+    is_known = np.isfinite(seconds) & (seconds >= 0)
+    is_alone = is_known & (np.diff(view.timeline.globals[rows]) == apart)
+    return Series(steps[1:], 1000 * seconds / apart).where(is_alone)

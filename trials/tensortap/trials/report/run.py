@@ -1,0 +1,102 @@
+"""A trial as the report sees it: along one axis of steps, with its tensors in execution order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from tensortap.core.errors import FormatError
+from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.core.modes import ModeKeys
+from tensortap.trials.diagnosis import diagnose
+from tensortap.trials.report.reading import Reading, Series, spread
+from tensortap.trials.rules.reading import is_named_like_a_matrix, training_mode
+from tensortap.trials.series import VALUE
+from tensortap.trials.snapshot import Snapshot
+from tensortap.trials.text import by_numbers
+from tensortap.trials.timeline import Ints
+from tensortap.trials.trial import Trial
+
+Result = TypeVar("Result")
+_MOST_WORKERS = 8
+
+
+class Run:
+    """Attributes:
+    number: 0, or 1 for the other run of a comparison.
+    label: What tells it from the other run. Empty if there is none.
+    mode: That of the steps along the axis: of training, if there was any.
+    unreadable: Why, for each thing that turned out to be damaged.
+    """
+
+    def __init__(self, trial: Trial, number: int, label: str) -> None:
+        self.trial, self.number, self.label = trial, number, label
+        self.diagnosis, self.unreadable = diagnose(trial), dict[str, str]()
+        training = training_mode(trial)
+        self.mode = training if trial.step_count(training) else next(iter(trial.modes()), training)
+        infos = [trial.tensor(name).info for name in trial.tensor_names()]
+        infos.sort(
+            key=lambda info: (info.order, bool(info.parameter), not is_named_like_a_matrix(info), by_numbers(info.name))
+        )
+        models = {model: place for place, model in enumerate(dict.fromkeys(info.model for info in infos))}
+        self.tensors = sorted(infos, key=lambda info: models[info.model])
+
+    def look(self, work: Callable[[Snapshot], Result]) -> Result:
+        return self.trial._index.read(work)
+
+    def of_kind(self, *kinds: Kind) -> list[TensorInfo]:
+        return [info for info in self.tensors if info.kind in kinds]
+
+    def reading(self, name: str, worker: str | None = None, mode: ModeKeys | None = None) -> Reading:
+        return Reading(self.trial.tensor(name), mode or self.mode, worker, len(self.tensors))
+
+    def series(self, name: str, statistic: str, worker: str | None = None, mode: ModeKeys | None = None) -> Series:
+        with self.surviving(name):
+            return self.reading(name, worker, mode).series(statistic)
+        return Series()
+
+    @contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            self.unreadable.setdefault(what, str(error))
+
+    @cached_property
+    def workers(self) -> list[str]:
+        """Those that are drawn: a few, among them the one on which a NaN began."""
+        incident = self.trial.incident()
+        drawn = {*_some(self.trial.workers()), incident.worker if incident else ""}
+        return [worker for worker in self.trial.workers() if worker in drawn]
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The first and the last step of the axis."""
+        steps = self.numbering(self.mode)[0]
+        return (int(steps[0]), max(int(steps[-1]), self.trial.step_count(self.mode) - 1)) if len(steps) else (0, 0)
+
+    def numbering(self, mode: ModeKeys) -> tuple[Ints, Ints]:
+        """The saved steps of a mode, and their global numbers."""
+        timeline = self.look(lambda view: view.timeline)
+        steps, rows = timeline.select(timeline.keys, mode)
+        return steps, timeline.globals[rows]
+
+    def evaluations(self, name: str) -> Series:
+        """A scalar's mean over each pass of evaluation, at the training step before that pass."""
+        if self.mode is not ModeKeys.TRAIN or not (found := self.series(name, VALUE, mode=ModeKeys.EVAL)):
+            return Series()
+        steps, numbers = self.numbering(ModeKeys.EVAL)
+        earlier = numbers[np.searchsorted(steps, found.steps).clip(max=len(steps) - 1)] - found.steps
+        # Steps of prediction count as global steps too.
+        predictions, their_numbers = self.numbering(ModeKeys.PREDICT)
+        earlier -= np.append(0, predictions + 1)[np.searchsorted(their_numbers, earlier + found.steps)]
+        places, passes = np.unique(np.maximum(earlier - 1, 0), return_inverse=True)
+        return Series(places, np.bincount(passes, found.values) / np.bincount(passes))
+
+
+def _some(workers: Sequence[str]) -> list[str]:
+    return [workers[index] for index in spread(len(workers), _MOST_WORKERS)]

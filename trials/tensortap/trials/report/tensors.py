@@ -1,0 +1,116 @@
+"""One pass over all tensors, which fills the searchable list and the heat maps and keeps only what is drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind, TensorInfo
+from tensortap.core.statistics import HISTOGRAM
+from tensortap.trials.report.charts import BUCKETS, Line, line, line_with_trend
+from tensortap.trials.report.heat import TOPICS, Heat, HeatMap, Topic
+from tensortap.trials.report.reading import SCALARS, Histogram, Reading
+from tensortap.trials.report.run import Run
+from tensortap.trials.rules.reading import first_shape
+from tensortap.trials.series import VALUE
+
+MOST_LISTED = 5000
+#: All listed tensors share these.
+_POINTS, _HISTOGRAMS = 1_200_000, 20_000
+_MOST_HISTOGRAMS = 16
+_MOMENTS = ("min", "max", "mean", "std", "l2")
+#: If there are too many tensors, the kinds that come last here are the first to be left out.
+_PRIORITY = (*SCALARS, Kind.GRADIENT, Kind.WEIGHT, Kind.MODEL_OUTPUT, Kind.MODEL_INPUT, Kind.LAYER_OUTPUT, Kind.BIAS)
+
+
+@dataclass
+class Entry:
+    """A tensor in the list. Its `curves` are by statistic, and its `histograms` by the label of the run."""
+
+    name: str
+    kind: str
+    layer_type: str
+    dtype: str
+    shape: Sequence[int] | None
+    axis: str = "step"
+    not_finite_at: int | None = None
+    curves: dict[str, list[Line]] = field(default_factory=dict)
+    histograms: dict[str, list[Histogram]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`entries` are in execution order, of `total` tensors."""
+
+    entries: list[Entry]
+    total: int
+    heat: dict[Topic, list[Heat]]
+
+
+def survey(runs: Sequence[Run]) -> Survey:
+    infos = {info.name: info for run in runs for info in run.tensors}
+    listed = {info.name for info in sorted(infos.values(), key=priority)[:MOST_LISTED]}
+    entries: dict[str, Entry] = {}
+    heat: dict[Topic, list[Heat]] = {topic: [] for topic in TOPICS}
+    for run in runs:
+        maps = {topic: HeatMap(topic, run) for topic in TOPICS}
+        for info in run.tensors:
+            with run.surviving(info.name):
+                reading = run.reading(info.name)
+                for heat_map in maps.values():
+                    heat_map.add(reading)
+                if info.name in listed:
+                    _enter(entries, run, reading, len(listed) * len(runs))
+        for topic, heat_map in maps.items():
+            heat[topic] += filter(None, [heat_map.finish()])
+    in_order = sorted(entries.values(), key=lambda entry: infos[entry.name].kind not in SCALARS)
+    return Survey(in_order, len(infos), heat)
+
+
+def priority(info: TensorInfo) -> int:
+    return _PRIORITY.index(info.kind) if info.kind in _PRIORITY else len(_PRIORITY)
+
+
+def _enter(entries: dict[str, Entry], run: Run, reading: Reading, among: int) -> None:
+    tensor, info, mode = reading.tensor, reading.info, run.mode
+    passes = run.evaluations(info.name) if reading.is_scalar else None
+    if not passes and not any(map(reading.series, _statistics(reading))):
+        mode = next((other for other in (mode, *run.trial.modes()) if tensor.steps(other, True)), mode)
+        reading = run.reading(info.name, mode=mode)
+    shape = first_shape(tensor, mode)
+    axis = "step" if mode is run.mode else f"{mode.name} step"
+    entry = entries.setdefault(info.name, Entry(info.name, info.kind.value, info.layer_type, tensor.dtype, shape, axis))
+    found = {name: series for name in _statistics(reading) if (series := reading.series(name))}
+    for name in ("nonfinite_count", "zero_share", "saturated"):
+        if len(found) > 1 and name in found and not found[name].values.any():
+            del found[name]
+    buckets = min(max(_POINTS // (2 * among * max(len(found), 1)), 2), BUCKETS // 2)
+    for name, series in found.items():
+        is_dense = name == VALUE and buckets == BUCKETS // 2
+        lines = line_with_trend(run, "", series) if is_dense else line(run, "", series, buckets=buckets)
+        entry.curves.setdefault(name, []).extend(lines)
+        if len(bad := series.steps[series.values > 0 if name == "nonfinite_count" else ~np.isfinite(series.values)]):
+            entry.not_finite_at = min(step for step in (int(bad[0]), entry.not_finite_at) if step is not None)
+    if passes:
+        entry.curves.setdefault(VALUE, []).extend(line(run, "evaluation", passes, "passes", buckets))
+    if not reading.is_scalar and (
+        histograms := reading.histograms(min(max(_HISTOGRAMS // among, 2), _MOST_HISTOGRAMS))
+    ):
+        entry.histograms[run.label] = histograms
+    if reading.passed_over:
+        entry.notes = ["It was saved at more steps than are read for the report. A spike between these would not show."]
+
+
+def _statistics(reading: Reading) -> list[str]:
+    if reading.is_scalar:
+        return [VALUE]
+    kind, asked = reading.info.kind, reading.tensor.statistics
+    names = [*_MOMENTS, "nonfinite_count", "zero_share"]
+    names += ["update_ratio"] * (kind in PARAMETERS) + ["dead_units", "saturated"] * (kind in ACTIVATIONS)
+    # smdebug stored just the statistics that were asked for, so any of them may be all that there is.
+    if not all(map(reading.series, _MOMENTS)):
+        names += [name for name in asked if name not in names and name != HISTOGRAM]
+    return names

@@ -1,0 +1,48 @@
+"""The diagnosis, with each finding beside the charts that bear it out."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element
+
+from tensortap.trials.report.evidence import charts_for
+from tensortap.trials.report.figures import Figures
+from tensortap.trials.report.markup import Child, element, table
+from tensortap.trials.report.run import Run
+from tensortap.trials.rules import Finding
+from tensortap.trials.rules.builtin.words import counted
+
+_MOST_FINDINGS, _MOST_SYMPTOMS = 24, 6
+
+
+def verdict(run: Run, figures: Figures) -> list[Child]:
+    diagnosis, findings = run.diagnosis, run.diagnosis.findings
+    worst = next((tone for tone in ("error", "warning") if any(one.severity == tone for one in findings)), "good")
+    worst = "note" if worst == "good" and any(one.rule == "nothing_captured" for one in findings) else worst
+    headline = element(f"p.headline.{worst}", badge(run), diagnosis.summary(run.trial.status))
+    parts: list[Child] = [headline, *(_finding(run, finding, figures) for finding in findings[:_MOST_FINDINGS])]
+    if (more := len(findings) - _MOST_FINDINGS) > 0:
+        parts.append(element("p.missing", f"{counted(more, 'more finding')}: see tensortap diagnose."))
+    by_reason: dict[str, list[str]] = {}
+    for skipped in diagnosis.skipped:
+        by_reason.setdefault(skipped.reason, []).append(skipped.rule)
+    rows = [(", ".join(rules), f"Could not run. {reason}") for reason, rules in by_reason.items()]
+    rows += [(", ".join(diagnosis.checked), "Checked.")] * bool(diagnosis.checked)
+    return [*parts, element("details.rules", element("summary", "The rules"), table((), rows))]
+
+
+def badge(run: Run) -> Element | None:
+    return element(f"span.run.run{run.number}", run.label) if run.label else None
+
+
+def _finding(run: Run, finding: Finding, figures: Figures) -> Element:
+    place = [f"step {finding.step:,}" if finding.step is not None else "", str(finding.where)]
+    symptoms = [element("li", str(symptom.message)) for symptom in finding.evidence[:_MOST_SYMPTOMS]]
+    words = element(
+        "div.words",
+        element("h3", element("span.severity", finding.severity), element("code", finding.rule)),
+        element("p.place", " · ".join(filter(None, place))) if any(place) else None,
+        element("p", str(finding.message)),
+        element("ul", *symptoms) if symptoms else None,
+        element("p.fix", element("b", "Fix "), str(finding.fix)) if finding.fix else None,
+    )
+    return element(f"article.finding.{finding.severity}", words, figures.grid(charts_for(run, finding), "proof"))
