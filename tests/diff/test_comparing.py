@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensortap.core.stores import FolderStore
 from tensortap.injector.host.arrays import ArrayOps
 from tensortap.trials import create_trial, diff
 from tensortap.trials.diff import Change
+from tensortap.trials.diff.readings import Readings
 from tests.diff.trials import INFOS, NAMES, STATISTICS, add_step, record, shifted
 from tests.support.cli import tensortap, tensortap_json
 from tests.support.recording import NumpyOps, Recording
@@ -276,13 +278,26 @@ def test_trials_on_s3(a, s3_bucket):
     assert where(remote, record(f"{s3_bucket}/c", shifted(["a_output_0"], 9), **STATISTICS)) is None
 
 
-def test_memory_does_not_follow_the_size_of_the_trials(a):
+def test_one_steps_values_are_held_at_a_time(a):
     record(a, lambda name, step, value: np.resize(value, 1 << 16), steps=40, infos=INFOS[:4])
     tracemalloc.start()
     assert where(a, a) is None
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40 * 4 * 4 * (1 << 16) / 10
+
+
+def test_one_tensors_records_are_held_at_a_time(a, monkeypatch):
+    alive, most, begin = weakref.WeakSet(), [], Readings.__init__
+
+    def counted(readings, *details):
+        alive.add(readings)
+        most.append(len(alive))
+        begin(readings, *details)
+
+    monkeypatch.setattr(Readings, "__init__", counted)
+    assert where(record(a, steps=2, **STATISTICS), a) is None
+    assert max(most) == 2
 
 
 def test_bad_options_are_refused(a):

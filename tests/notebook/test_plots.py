@@ -73,6 +73,11 @@ def test_any_series_has_a_finite_axis_that_holds_it(tmp_path, values):
     assert ax.get_xlim()[0] <= 0 <= len(values) - 1 <= ax.get_xlim()[1]
 
 
+def test_a_mean_near_zero_keeps_the_axis_linear(tmp_path):
+    trial = create_trial(record(tmp_path, lambda name, step, value: value - value.mean(), infos=INFOS[:1]))
+    assert trial.tensor(INFOS[0].name).plot(["mean", "max"]).get_yscale() == "linear"
+
+
 def test_a_trial_shows_the_mean_of_each_evaluation_at_the_step_before_it(tmp_path):
     recording = Recording(tmp_path)
     for step in range(6):
@@ -91,6 +96,13 @@ def test_names_are_text(tmp_path):
     (label,) = trial.plot().axes[0].get_legend().get_texts()
     assert label.get_text().endswith("_cost \\$\\notacommand{\\$\\x1b")
     assert [ax.get_title() for ax in trial.plot("weight").axes] == ["Net_z.weight", "Net_a.weight"]
+
+
+def test_many_layers_with_long_names_fit(tmp_path):
+    infos = [TensorInfo(f"gradient/{'encoder.' * 12}{n}.weight", Kind.GRADIENT, order=n) for n in range(30)]
+    (ax,) = create_trial(record(tmp_path, infos=infos, steps=2)).plot().axes
+    assert ax.get_title() == "Gradient norm (8 of 30)"
+    assert [line.get_label()[-9:] for line in ax.lines[::7]] == [".0.weight", "29.weight"]
 
 
 @pytest.mark.parametrize("name", ["pytorch_reductions", "tensorflow_session"])

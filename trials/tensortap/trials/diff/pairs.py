@@ -21,6 +21,8 @@ from tensortap.trials.series import VALUE, as_given, can_give, stores
 from tensortap.trials.snapshot import Wanted
 from tensortap.trials.timeline import Ints
 
+#: Not a bound method, which would tie a pair to itself and keep its records until the garbage collector ran.
+Way = Callable[["Pair", Outcome, Ints], None]
 #: Steps that are compared at once, if each takes a read and if none does.
 _COSTLY_BLOCK, _BLOCK = 16, 1 << 16
 
@@ -36,18 +38,18 @@ class Pair:
         self._a = a = Readings(match.a, match.info.name, mode, wanted)
         self._b = b = Readings(match.b, match.other.name, mode, wanted)
         self._tolerance, self._names = tolerance, _statistics_of_both(a, b)
-        self._ways: list[tuple[Ints, Callable[[Outcome, Ints], None]]] = []
+        self._ways: list[tuple[Ints, Way]] = []
         self._left = self.steps = shared
         self.is_costly = a.is_legacy or b.is_legacy
         if match.stage is Stage.UPDATE:
-            self._add(is_update, self._by_update)
+            self._add(is_update, Pair._by_update)
         else:
-            self._add(is_scalar, self._by_scalar)
-            self.is_costly |= self._add(has_values, self._by_value)
-            if self._add(lambda column: any(can_give(column, name) for name in self._names), self._by_statistics):
+            self._add(is_scalar, Pair._by_scalar)
+            self.is_costly |= self._add(has_values, Pair._by_value)
+            if self._add(lambda column: any(can_give(column, name) for name in self._names), Pair._by_statistics):
                 self.is_costly |= any(side.stored(self._names) != set(self._names) for side in (a, b))
         self.steps = np.setdiff1d(shared, self._left, assume_unique=True)
-        self._add(has_shape, lambda outcome, steps: None)
+        self._add(has_shape, lambda pair, outcome, steps: None)
         self._all_steps = np.setdiff1d(shared, self._left, assume_unique=True)
 
     def outcomes(self, until: float) -> Iterator[tuple[Ints, Outcome]]:
@@ -69,12 +71,12 @@ class Pair:
             if len(at := np.flatnonzero(np.isin(steps, own, assume_unique=True) & ~reshaped)):
                 part, differs = Outcome(len(at)), np.zeros(len(steps), bool)
                 with np.errstate(all="ignore"):
-                    way(part, steps[at])
+                    way(self, part, steps[at])
                 differs[at], whole.gaps[at], whole.faint[at] = part.differs, part.gaps, part.faint
                 whole.mark(differs, partial(_told, part.detail))
         return whole
 
-    def _add(self, wanted: Wanted, way: Callable[[Outcome, Ints], None]) -> bool:
+    def _add(self, wanted: Wanted, way: Way) -> bool:
         """Gives a way those of the steps left at which both sides have what it needs. Returns whether there are any."""
         if not all(any(map(wanted, side.columns)) for side in (self._a, self._b)):
             return False
@@ -102,7 +104,10 @@ class Pair:
     def _by_statistics(self, outcome: Outcome, steps: Ints) -> None:
         a, b = (side.statistics([*self._names, "count"], steps) for side in (self._a, self._b))
         count = np.fmax(a.pop("count").values, b.pop("count").values)
-        measures.compare_statistics(outcome, a, b, count, self._tolerance)
+        if all(np.array_equal(a[name].values, b[name].values) for name in self._names):
+            outcome.gaps[:] = 0
+        else:
+            measures.compare_statistics(outcome, a, b, count, self._tolerance)
         if self._tolerance.is_exact:
             outcome.faint = measures.faintly_apart(self._a.field("sum", steps), self._b.field("sum", steps))
 

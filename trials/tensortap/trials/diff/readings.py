@@ -68,38 +68,42 @@ class Readings:
         return bool(np.prod(self.shape(step), dtype=np.float64) <= _LARGE)
 
     def shape(self, step: int) -> tuple[int, ...]:
-        return next((records.shape(0) for records, _ in self._at(np.array([step]), has_shape)), ())
+        return next((records.shape(rows[0]) for records, rows, _ in self._at(np.array([step]), has_shape)), ())
 
     def value(self, step: int) -> NDArray[Any]:
-        return next(self._at(np.array([step]), has_values))[0].value(0, self.store)
+        records, rows, _ = next(self._at(np.array([step]), has_values))
+        return records.value(rows[0], self.store)
 
     def shapes(self, steps: Ints) -> Numbers:
         """Equal numbers for equal shapes. All shapes of one element are equal, since smdebug's scalars have an axis."""
         found = _unknown(steps)
-        for records, at in self._at(steps, has_shape):
-            rows = range(len(at))
-            tables = [records.shapes] if isinstance(records, Stored) else [np.array([records.shape(r)]) for r in rows]
+        for records, rows, at in self._at(steps, has_shape):
+            if isinstance(records, Stored):
+                tables = [records.shapes[rows]]
+            else:
+                tables = [np.array([shape]) for shape in in_parallel(records.shape, rows.tolist(), self.store)]
             codes = [(sizes @ _AXIS_WEIGHTS[: sizes.shape[1]]) * (sizes != 1).any(axis=1) for sizes in tables]
             found.values[at], found.known[at] = np.concatenate(codes), True
         return found
 
     def field(self, name: str, steps: Ints) -> Numbers:
         found = _unknown(steps)
-        for records, at in self._at(steps, lambda column: name in column.fields):
-            found.values[at], found.known[at] = records.fields[name], True
+        for records, rows, at in self._at(steps, lambda column: name in column.fields):
+            found.values[at], found.known[at] = records.fields[name][rows], True
         return found
 
     def statistics(self, names: Sequence[str], steps: Ints) -> dict[str, Numbers]:
         """As stored, or else from the values, which are read once for all of them."""
         found = {name: _unknown(steps) for name in names}
-        for records, at in self._at(steps, lambda column: True):
+        for records, rows, at in self._at(steps, lambda column: True):
+            fields = records.take(rows).fields
             for name in names:
                 if stores(records.column, name):
-                    found[name].values[at], found[name].known[at] = derived(name, records.fields), True
+                    found[name].values[at], found[name].known[at] = derived(name, fields), True
         lacking = [name for name in names if not found[name].known.all()]
         unread = np.flatnonzero(~np.all([found[name].known for name in lacking], axis=0)) if lacking else steps[:0]
-        for records, at in self._at(steps[unread], lambda column: has_values(column) and can_give(column, "min")):
-            fields = self._summaries(records, groups_for(lacking))
+        for records, rows, at in self._at(steps[unread], lambda column: has_values(column) and can_give(column, "min")):
+            fields = self._summaries(records.take(rows), groups_for(lacking))
             for name in lacking:
                 found[name].values[unread[at]], found[name].known[unread[at]] = derived(name, fields), True
         return found
@@ -113,13 +117,13 @@ class Readings:
         table = in_parallel(summary, rows, self.store) if counts.max() <= _LARGE else list(map(summary, rows))
         return {"count": counts, **dict(zip(fields_of(groups), np.array(table).T, strict=True))}
 
-    def _at(self, steps: Ints, wanted: Wanted) -> Iterator[tuple[Records, NDArray[Any]]]:
-        """Records cut down to some of the steps, and the places of those among all the steps."""
+    def _at(self, steps: Ints, wanted: Wanted) -> Iterator[tuple[Records, NDArray[Any], NDArray[Any]]]:
+        """Records that have some of the steps, with the rows of those, and their places among all the steps."""
         for records, own, rows in self._parts:
             if wanted(records.column):
                 found = np.searchsorted(own, steps).clip(max=len(own) - 1)
                 if len(at := np.flatnonzero(own[found] == steps)):
-                    yield records.take(rows[found[at]]), at
+                    yield records, rows[found[at]], at
 
 
 def _unknown(steps: Ints) -> Numbers:

@@ -112,11 +112,15 @@ def _overview(trial: Trial, mode: ModeKeys | None, worker: str | None) -> Iterat
         places = np.unique(np.linspace(0, len(tensors) - 1, min(len(tensors), _MOST_LINES)).round().astype(int))
         colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(places)))
         lines = [
-            Line(tensors[place].name, *tensors[place].series(statistic, mode, worker))._replace(color=color)
+            Line(_short_name(tensors[place]), *tensors[place].series(statistic, mode, worker))._replace(color=color)
             for place, color in zip(places, colors, strict=True)
         ]
         some = f" ({len(places)} of {len(tensors)})" * (len(places) < len(tensors))
         yield title + some, [line for line in lines if len(line.steps)], mode, True
+
+
+def _short_name(tensor: Tensor) -> str:
+    return (tensor.info.parameter or tensor.name).removesuffix("_output_0")
 
 
 def _is_of_a_bias(tensor: Tensor) -> bool:

@@ -19,14 +19,16 @@ from tensortap.trials.text import printable
 from tensortap.trials.thinning import thin
 from tensortap.trials.timeline import Ints
 
-_PANEL_INCHES = 6.0, 3.2
+_PANEL_INCHES = 6.0, 3.6
 #: A series with this few points has a dot at each.
 _DOTTED = 40
 #: The axis is logarithmic if the largest magnitude is this many times the usual one.
 _WIDE = 1000
 #: Beyond this, matplotlib's ticks overflow.
 _LARGEST = 1e200
-_LONGEST_LABEL = 60
+_LONGEST_TITLE, _LONGEST_LABEL = 56, 36
+#: A legend with more entries would hide the lines, and goes below them.
+_MOST_INSIDE = 5
 #: Each kind of non-finite value has a marker, at a height from 0 to 1.
 _MARKS = (("NaN", np.isnan, "x", 0.97), ("+inf", np.isposinf, "^", 0.92), ("-inf", np.isneginf, "v", 0.03))
 
@@ -55,10 +57,10 @@ def new_panels(count: int) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def as_text(name: str) -> str:
+def as_text(name: str, longest: int = _LONGEST_TITLE) -> str:
     """Dollar signs would begin mathematics, and a legend leaves out a label that begins with an underscore."""
-    name, half = printable(name), _LONGEST_LABEL // 2
-    name = name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+    name, half = printable(name), longest // 2
+    name = name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"
     return "\N{ZERO WIDTH SPACE}" * name.startswith("_") + name.replace("$", r"\$")
 
 
@@ -71,30 +73,35 @@ def draw(ax: Axes, title: str, lines: Sequence[Line], mode: ModeKeys, logarithmi
         finite = np.pad(np.isfinite(values), 1)
         dotted = np.flatnonzero(finite[1:-1] & (~(finite[:-2] | finite[2:]) | (len(steps) <= _DOTTED))).tolist()
         dots: dict[str, Any] = {"marker": "o", "markersize": 3, "markevery": dotted} if dotted else {}
-        ax.plot(steps, shown, label=as_text(line.label), color=line.color, linewidth=1.2, **dots)
+        ax.plot(steps, shown, label=as_text(line.label, _LONGEST_LABEL), color=line.color, linewidth=1.2, **dots)
     for label, test, marker, height in _MARKS:
         if len(odd := np.unique(np.concatenate([steps[test(values)] for steps, values in thinned]))):
             style: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "color": "red", "markersize": 5}
             ax.plot(odd, np.full(len(odd), height), marker, label=f"{label}, first at step {odd[0]}", **style)
     if is_own:
-        _choose_scale(ax, np.concatenate([values for _, values in thinned]), logarithmic)
+        _choose_scale(ax, [values for _, values in thinned], logarithmic)
     ax.set_title(as_text(title), usetex=False)
     ax.set_xlabel(f"{mode.name.lower()} step")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     ax.grid(alpha=0.3)
     if len(ax.lines) > 1 or lines[0].label != title:
         with matplotlib.rc_context({"text.usetex": False}):
-            ax.legend(loc="best", fontsize="small", ncols=1 + (len(ax.lines) > 5))
-
-
-def _choose_scale(ax: Axes, values: Floats, logarithmic: bool) -> None:
-    """One step that blew up must not flatten all the others."""
-    values = values[np.isfinite(values)]
-    if len(sizes := np.abs(values[values != 0])):
-        usual = float(np.quantile(sizes, 0.25))
-        if logarithmic or sizes.max() / _WIDE > usual:
-            if (values > 0).all():
-                ax.set_yscale("log")
+            if len(ax.lines) <= _MOST_INSIDE:
+                ax.legend(loc="best", fontsize="small")
             else:
-                ax.set_yscale("symlog", linthresh=10.0 ** math.floor(math.log10(max(usual, 1e-30))))
-                ax.set_ylim(bottom=0 if (values >= 0).all() else None)
+                ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize="x-small", ncols=2, frameon=False)
+
+
+def _choose_scale(ax: Axes, series: Sequence[Floats], logarithmic: bool) -> None:
+    """One step that blew up must not flatten all the others. A line that stays near 0, as a mean may, is no reason."""
+    finite = [values[np.isfinite(values)] for values in series]
+    usual = [float(np.quantile(np.abs(values[values != 0]), 0.25)) for values in finite if values.any()]
+    values = np.concatenate(finite)
+    if not usual or not (logarithmic or np.abs(values).max() / _WIDE > max(usual)):
+        return
+    if (values > 0).all():
+        ax.set_yscale("log")
+    else:
+        linear_below = max(min(usual) if logarithmic else max(usual), 1e-30)
+        ax.set_yscale("symlog", linthresh=10.0 ** math.floor(math.log10(min(linear_below, _LARGEST))))
+        ax.set_ylim(bottom=0 if (values >= 0).all() else None)
