@@ -12,11 +12,13 @@ import pytest
 from tensortap.core.errors import ConfigError, InvalidWorker
 from tensortap.core.format.keys import Stream, new_token
 from tensortap.core.format.markers import Markers
+from tensortap.core.format.segment import Shard
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.secrets import redact_arguments
 from tensortap.core.stores import FolderStore
 from tensortap.injector.host.arrays import ArrayOps
-from tensortap.trials import create_trial, diff
+from tensortap.injector.recording.draft import Reading
+from tensortap.trials import ModeKeys, create_trial, diff
 from tensortap.trials.diff import Change
 from tensortap.trials.diff.readings import Readings
 from tests.diff.trials import INFOS, NAMES, STATISTICS, add_step, record, shifted
@@ -270,6 +272,36 @@ def test_smdebugs_values_are_compared_with_ours(a, b, form):
         recording.close()
     assert where(old, a) is None
     assert where(old, b) == (steps[-1], min(tensors, key=lambda tensor: tensor.info.order).name)
+
+
+def test_smdebugs_reductions_agree_with_the_values_of_the_same_training():
+    result = diff(OLD / "pytorch_everything", OLD / "pytorch_reductions")
+    assert (result.verdict, result.compared_tensors > 5) == ("same", True)
+
+
+def test_shards_are_compared_whole_and_never_with_themselves(a, b):
+    whole, token = np.arange(12, dtype=np.float32).reshape(4, 3) / 7, new_token()
+    for rank in (0, 1):
+        recording = Recording(a, rank, 2, token, **STATISTICS)
+        recording.step({"w": (whole[2 * rank : 2 * rank + 2], Shard((4, 3), (2 * rank, 0)))})
+        recording.close()
+    assert where(a, record(b, lambda *_: whole, steps=1, infos=[TensorInfo("w", Kind.WEIGHT)])) is None
+    assert diff(a).verdict == "incomparable"
+
+
+def test_another_update_of_equal_weights_comes_last_in_its_step(tmp_path):
+    def trial(name, weights, update):
+        recording = Recording(tmp_path / name)
+        step, slot = recording.recorder.begin(ModeKeys.TRAIN, NumpyOps()), recording.recorder.selection.slot
+        step.draft.put(slot(INFOS[0]), ("update",), Reading("float32", (900,), [512, weights, update, 512, 0]))
+        step.draft.add_scalar(slot(INFOS[5]), (1.0,))
+        recording.recorder.commit(step, NumpyOps())
+        recording.close()
+        return tmp_path / name
+
+    first = diff(base := trial("a", 512, 0.0512), trial("b", 512, 0.2048)).first_difference
+    assert (first.tensor, first.detail.endswith("its update is 0.01 in A and 0.02 in B")) == (NAMES[0], True)
+    assert where(base, trial("other elements were sampled", 500, 0.2048)) is None
 
 
 def test_trials_on_s3(a, s3_bucket):

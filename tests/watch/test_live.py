@@ -89,4 +89,4 @@ def test_a_job_is_followed_from_before_its_start_to_its_verdict(workspace, s3_bu
             assert re.search(r"ERROR \w+ at step 70.*1 problem found by \d+ rules", verdict, re.DOTALL)
         assert job.wait(60) == 0
     assert "\x1b" not in piped.raw
-    assert terminal.raw.count(HIDE_CURSOR) == terminal.raw.count(SHOW_CURSOR) == 1
+    assert terminal.raw.rfind(HIDE_CURSOR) < terminal.raw.find(SHOW_CURSOR) < terminal.raw.find("Waiting")

@@ -120,7 +120,7 @@ class Trial(Steps):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Versions, options and, for a launched job, its name and hyperparameters."""
+        """Versions, options, the script's arguments and, for a launched job, its name and hyperparameters."""
 
         return self._index.read(lambda view: view.metadata())
 

@@ -55,10 +55,11 @@ class Screen:
 
 @contextmanager
 def open_screen() -> Iterator[Screen]:
-    """On a terminal, the last progress stays, and the cursor comes back however this ends."""
+    """On a terminal, the last progress stays."""
     terminal = console()
     if sys.stdout.isatty() and terminal.is_interactive:
         with Live(console=terminal, auto_refresh=False) as live:
+            terminal.show_cursor()  # or a signal that ends us at once would leave the terminal without it
             yield Screen(live)
     else:
         yield Screen(None)

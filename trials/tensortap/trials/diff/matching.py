@@ -26,6 +26,10 @@ class Match:
     stage: Stage
     place: Place
 
+    @property
+    def label(self) -> str:
+        return f"the update of {self.info.name}" if self.stage is Stage.UPDATE else self.info.name
+
 
 def counterparts(a: Side, b: Side) -> dict[str, str]:
     """B's name for each of A's tensors that it has. A model's class, or the loss function, may be another there."""

@@ -102,8 +102,10 @@ class Pair:
         outcome.mark(np.array([bool(detail) for _, detail in found]), lambda row: found[row][1])
 
     def _by_statistics(self, outcome: Outcome, steps: Ints) -> None:
-        a, b = (side.statistics([*self._names, "count"], steps) for side in (self._a, self._b))
+        a, b = (side.statistics([*dict.fromkeys([*self._names, "l2", "count"])], steps) for side in (self._a, self._b))
         count = np.fmax(a.pop("count").values, b.pop("count").values)
+        if "l2" not in self._names:  # it still tells how large the terms of a sum were
+            a["l2"].known[:] = False
         if all(np.array_equal(a[name].values, b[name].values) for name in self._names):
             outcome.gaps[:] = 0
         else:

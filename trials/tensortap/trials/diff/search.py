@@ -73,14 +73,14 @@ class Search:
             pair = self._pair(match)
             later = pair.steps[pair.steps >= first.step]
             if len(pair.steps) and match.place < first.match.place and first.step not in later[:1]:
-                unseen[match.info.name] = pair.before(first.step)
+                unseen[match.label] = pair.before(first.step)
             if not len(later):
                 continue
             count = 1 if match.stage not in _FOLLOWED else _COSTLY_GAPS if pair.is_costly else _GAPS
             steps = later[np.unique(np.geomspace(1, len(later), count).round().astype(int)) - 1]
             outcome = pair.compare(steps)
-            if steps[0] == first.step and outcome.differs[0] and match.info.name != first.match.info.name:
-                also.append(match.info.name)
+            if steps[0] == first.step and outcome.differs[0] and match is not first.match:
+                also.append(match.label)
             gaps = widest.get(_FOLLOWED.get(match.stage, ""), {})
             for step, gap in zip(steps.tolist(), outcome.gaps.tolist(), strict=True):
                 if not math.isnan(gap):

@@ -75,7 +75,10 @@ def pair_workers(
     if b is None:
         first = next((one for one in ours if [one] != theirs), None)
         if first is None or not (others := [other for other in theirs if other != first]):
-            raise ConfigError(f"Name a second trial, or two workers of this one. {a.path} has {a.workers()}.")
+            raise ConfigError(
+                f"Name a second trial, or two workers of this one. {a.path} has {a.workers()}; "
+                "to record every worker, set include_workers to 'all' in the config."
+            )
         side = Side(a, first)
         return [(side, Side(a, other)) for other in others]
     pairs = [(one, one) for one in ours if one in theirs] or list(zip(ours[:1], theirs[:1], strict=False))
