@@ -1,6 +1,7 @@
 """What counts as a difference, and which comes first."""
 
 import dataclasses
+import random
 import sys
 import tracemalloc
 import weakref
@@ -101,9 +102,9 @@ def test_sums_that_other_code_rounded_are_no_difference(tmp_path):
         def read(self, tensor, form, unit_axis):
             return super().read(torch.from_numpy(tensor), form, unit_axis)
 
-    random, arrays = np.random.default_rng(0), []
+    rng, arrays = np.random.default_rng(0), []
     for size in (1, 3, 200, 4096, 65536, 300_000, 1 << 21):
-        normal = random.normal(size=size)
+        normal = rng.normal(size=size)
         arrays += [normal, normal + 1.9, normal + 2.9, normal * 1e-4 + 7, np.sort(normal), np.full(size, 0.1)]
         arrays += [(normal > 0) * 0.7, np.sign(normal) * 0.3, np.exp(3 * normal)]
     tensors = {TensorInfo(f"w{n}", Kind.WEIGHT): array.astype(np.float32) for n, array in enumerate(arrays)}
@@ -136,6 +137,23 @@ def test_other_schedules_give_a_range_of_steps(tmp_path, a, b):
     assert (first.step, first.tensor, first.agreed_at, first.when) == (24, NAMES[0], 12, "between step 12 and step 24")
     late = record(tmp_path / "late", shifted(NAMES, 3), start_step=5)
     assert diff(a, late).first_difference.when == "at or before step 8"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_schedules_and_forms_give_the_first_change_that_both_saved(a, b, seed):
+    pick = random.Random(seed)
+    changed = {(pick.randrange(16), pick.randrange(len(NAMES))) for _ in range(8)}
+    shared = set(range(16))
+    for folder, changes in ((a, ()), (b, changed)):
+        steps, interval = pick.randint(10, 16), pick.randint(1, 3)
+        shared &= set(range(0, steps, interval))
+
+        def change(name, step, value, changes=changes):
+            return value * np.float32(1.001) if (step, NAMES.index(name)) in changes else value
+
+        record(folder, change, steps, save_interval=interval, **pick.choice([{}, STATISTICS, {"reductions": "l1"}]))
+    first = min(((step, place) for step, place in changed if step in shared), default=None)
+    assert where(a, b) == where(b, a) == (first and (first[0], NAMES[first[1]]))
 
 
 def test_runs_of_different_length_are_compared_as_far_as_both_go(a, b):
