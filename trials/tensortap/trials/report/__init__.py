@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tensortap.trials.diagnosis import Diagnosis
 from tensortap.trials.diff import Diff, diff
-from tensortap.trials.report.packing import pack
+from tensortap.trials.report.packing import pack, plotly_source
 from tensortap.trials.report.page import Page
 from tensortap.trials.report.run import Run
 from tensortap.trials.trial import Trial, no_refresh
@@ -25,6 +25,7 @@ class Report:
 
 def report(trial: Trial, other: Trial | None = None) -> Report:
     """Of a running job, it shows the steps that had arrived when it began."""
+    plotly = plotly_source()  # before the long read, which its absence would waste
     trials = [trial, other] if other else [trial]
     for one in trials:
         one.maybe_refresh()
@@ -32,6 +33,4 @@ def report(trial: Trial, other: Trial | None = None) -> Report:
         runs = [Run(one, number, "AB"[number] if other else "") for number, one in enumerate(trials)]
         compared = diff(trial, other) if other else None
         page = Page(runs, compared)
-    return Report(
-        pack(page.title, page.body, page.figures, page.survey), tuple(run.diagnosis for run in runs), compared
-    )
+    return Report(pack(page, plotly), tuple(run.diagnosis for run in runs), compared)

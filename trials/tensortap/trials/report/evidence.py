@@ -28,17 +28,18 @@ def charts_for(run: Run, finding: Finding) -> list[Chart]:
     marks = [] if finding.step is None else [Mark(finding.step, f"step {finding.step}", finding.severity)]
     rule = finding.rule.replace("_", "").lower()
     proofs = next((found for pattern, found in _PROOFS.items() if re.fullmatch(pattern, rule)), (_NAMED, _loss))
-    charts = list(islice(filter(partial(_shows, finding.step), (proof(run, finding, marks) for proof in proofs)), 2))
+    charts = list(islice(filter(partial(_shows, finding), (proof(run, finding, marks) for proof in proofs)), 2))
     # With nothing near the step, what there is still shows the state before and after.
     return charts or list(filter(None, (proof(run, finding, marks) for proof in proofs)))[:2]
 
 
-def _shows(step: int | None, chart: Chart) -> bool:
-    """Statistics may have been saved too rarely to show anything of what began at a step."""
-    if step is None or not chart:
+def _shows(finding: Finding, chart: Chart) -> bool:
+    """Whether it has anything from the finding's step on. Long after a NaN, all that it shows is its wake."""
+    if finding.step is None or not chart:
         return bool(chart)
-    distances = np.concatenate([one.series.steps for one in chart.lines]) - step
-    return bool(((distances >= -step / 100) & (distances <= _NEARBY + step / 8)).any())
+    steps, values = map(np.concatenate, zip(*(one.series for one in chart.lines), strict=True))
+    is_near = np.abs(steps - finding.step) <= _NEARBY + finding.step / _BUCKETS
+    return bool((is_near | ((steps >= finding.step) & np.isfinite(values))).any())
 
 
 def _loss(run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:
@@ -177,6 +178,7 @@ _PROOFS: Mapping[str, Sequence[Proof]] = {
     "unscaledinputs|repeatedbatch|checkinputimages": (_Range("The model's input", Kind.MODEL_INPUT), _loss),
     "softmaxbeforeloss|logitstonllloss": (_Range("The model's output", Kind.MODEL_OUTPUT), _loss),
     "ranksdriftapart": (_drift, _loss),
+    "traininginevalmode": (_loss,),
     "lossspike": (_loss_nearby, _loss, _rate),
     "loss(diverges|doesnotfall|notdecreasing)": (_loss, _rate),
 }

@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from tensortap.core.modes import ModeKeys
 from tensortap.core.secrets import redact
+from tensortap.trials.facts import step_counts
 from tensortap.trials.report.markup import element, table
 from tensortap.trials.report.resources import Resources, duration
 from tensortap.trials.report.run import Run
@@ -24,7 +24,7 @@ _OVERHEAD = {
 }
 _LOWER_BOUND = (
     "Of the first worker. This is a lower bound: it leaves out the hooks' own Python, the diagnosis's probes, colder "
-    "caches, uploads, and kernels on a GPU or in a compiled graph."
+    "caches, uploads, and kernels on a GPU or in a compiled graph. With MXNet, it may include waits for queued work."
 )
 
 
@@ -53,10 +53,8 @@ def fact_cards(measured: Sequence[Resources]) -> list[Element]:
     ]
 
 
-def step_counts(run: Run) -> str:
-    modes = [mode for mode in ModeKeys if mode is not ModeKeys.GLOBAL and run.trial.step_count(mode)]
-    counts = [f"{run.trial.step_count(mode):,} {mode.name.lower()}" for mode in modes]
-    return ", ".join(counts) or f"{run.trial.step_count():,}"
+def steps_text(run: Run) -> str:
+    return ", ".join(f"{count:,} {mode}" for mode, count in step_counts(run.trial).items()) or "0"
 
 
 def _card(title: str, labels: Sequence[str], facts: Sequence[Facts], if_empty: str, note: str = "") -> Element:
@@ -85,7 +83,7 @@ def _run(run: Run) -> Facts:
     if known.get("time"):
         facts["started"] = f"{datetime.fromtimestamp(known['time'], timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
     facts |= {
-        "steps": step_counts(run),
+        "steps": steps_text(run),
         **({"attempts at this path": str(trial.attempts)} if trial.attempts > 1 else {}),
     }
     if skipped := trial.skipped_steps():

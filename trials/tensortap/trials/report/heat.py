@@ -111,7 +111,8 @@ class HeatMap:
 
     def _label(self, info: TensorInfo) -> str:
         prefix = f"{info.model}/" if self._has_several_models and info.model and info.layer else ""
-        return f"{prefix}{layer_of(info)}{' (input)' * (info.kind in _INPUTS)}"
+        kind = f" {info.layer_type}" if info.layer.isdecimal() and info.layer_type else ""
+        return f"{prefix}{layer_of(info)}{kind}{' (input)' * (info.kind in _INPUTS)}"
 
     def _starts(self, steps: Ints) -> Ints:
         """Where these steps enter another of the run's equal spans."""

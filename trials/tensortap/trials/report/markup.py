@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
 from tensortap.core.secrets import redact, scrub
+from tensortap.trials.text import printable
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _MOST_ROWS, _LONGEST_CELL, _LONGEST_TEXT = 100, 500, 2000
 Child = Element | str | None
 
@@ -22,8 +21,7 @@ class Cleaner:
         self._secrets = {name: value for name, value in os.environ.items() if shown[name] != value}
 
     def __call__(self, text: str, longest: int = _LONGEST_TEXT) -> str:
-        text = shortened(scrub(text[: 4 * _LONGEST_TEXT], self._secrets), longest)
-        return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+        return _shortened(printable(scrub(text[: 4 * _LONGEST_TEXT], self._secrets).replace("\n", " ")), longest)
 
     def tree(self, root: Element) -> Element:
         for cell in root.iter("td"):
@@ -33,7 +31,7 @@ class Cleaner:
         return root
 
 
-def shortened(text: str, longest: int) -> str:
+def _shortened(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest // 2]}…{text[-longest // 2 + 1 :]}"
 
 

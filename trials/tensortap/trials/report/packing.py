@@ -15,10 +15,9 @@ from xml.etree.ElementTree import Element, tostring
 import numpy as np
 
 from tensortap.core.errors import ConfigError
-from tensortap.trials.report.charts import Chart, Line
-from tensortap.trials.report.heat import Heat
+from tensortap.trials.report.charts import Line
 from tensortap.trials.report.markup import Cleaner, element
-from tensortap.trials.report.tensors import Survey
+from tensortap.trials.report.page import Page
 from tensortap.trials.thinning import thin
 
 #: Mail adds a third to an attachment.
@@ -29,7 +28,7 @@ _POLICY = "default-src 'unsafe-inline' 'unsafe-eval' data: blob:"
 _SCRIPTS = ("draw.js", "lines.js", "heat.js", "tensors.js", "page.js")
 
 
-def pack(title: str, body: Element, figures: Sequence[Chart | Heat], survey: Survey) -> bytes:
+def pack(page: Page, plotly: str) -> bytes:
     """Data that is too large is thinned further, which keeps its spikes. Only then are tensors left out."""
     clean = Cleaner()
     head = element(
@@ -38,47 +37,48 @@ def pack(title: str, body: Element, figures: Sequence[Chart | Heat], survey: Sur
         element("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         element("meta", name="viewport", content="width=device-width, initial-scale=1"),
         element("link", rel="icon", href="data:,"),
-        element("title", clean(title, _LONGEST_NAME)),
+        element("title", clean(page.title, _LONGEST_NAME)),
         element("style", _asset("page.css")),
     )
-    clean.tree(body).extend([*_library(), data := element("script", type="application/gzip", id="data")])
+    body = clean.tree(page.body)
+    notice = element("script", plotly[: plotly.find("*/") + 2])  # its copyright stays readable
+    library = element("script", _compressed(plotly), type="application/gzip", id="library")
+    body.extend([notice, library, data := element("script", type="application/gzip", id="data")])
     body.append(element("script", "\n".join(map(_asset, _SCRIPTS)), type="module"))
-    page, detail = element("html", head, body, lang="en"), 1.0
-    room = MOST_BYTES - len(_serialized(page))
-    while len(text := _encoded(figures, survey, _Encoder(clean, detail))) > room and detail > 1e-4:
+    document, detail = element("html", head, body, lang="en"), 1.0
+    room = MOST_BYTES - len(_serialized(document))
+    while len(text := _encoded(page, _Encoder(clean, detail))) > room and detail > 1e-4:
         detail *= min(max(room / len(text), 0.1), 0.85)
     data.text = text
-    return _serialized(page)
+    return _serialized(document)
 
 
-def _serialized(page: Element) -> bytes:
-    return b"<!doctype html>\n" + tostring(page, "unicode", method="html").encode()
+def _serialized(document: Element) -> bytes:
+    return b"<!doctype html>\n" + tostring(document, "unicode", method="html").encode()
 
 
 def _asset(name: str) -> str:
     return resources.files(__package__).joinpath("assets").joinpath(name).read_text(encoding="utf-8")
 
 
-def _library() -> list[Element]:
-    """plotly.js, with its notice of copyright left readable."""
+def plotly_source() -> str:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError:
         raise ConfigError("A report needs plotly, which this environment lacks. Run: pip install plotly") from None
-    source = get_plotlyjs()
-    notice = element("script", source[: source.find("*/") + 2])
-    return [notice, element("script", _compressed(source), type="application/gzip", id="library")]
+    return str(get_plotlyjs())
 
 
 def _compressed(text: str) -> str:
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
-def _encoded(figures: Sequence[Chart | Heat], survey: Survey, encode: _Encoder) -> str:
+def _encoded(page: Page, encode: _Encoder) -> str:
+    survey = page.survey
     count = math.ceil(len(survey.entries) * min(1.0, 8 * encode.detail))
     figures_json, tensors_json = (
         ",".join(json.dumps(encode(one), separators=(",", ":"), allow_nan=False) for one in some)
-        for some in (figures, survey.entries[:count])
+        for some in (page.figures, survey.entries[:count])
     )
     return _compressed(f'{{"figures":[{figures_json}],"tensors":[{tensors_json}],"total":{survey.total}}}')
 

@@ -9,7 +9,7 @@ from tensortap.trials.diff import Diff
 from tensortap.trials.report.charts import marks_of
 from tensortap.trials.report.comparison import comparison, parting_marks
 from tensortap.trials.report.curves import loss_chart, metric_charts, rate_chart
-from tensortap.trials.report.facts import fact_cards, step_counts
+from tensortap.trials.report.facts import fact_cards, steps_text
 from tensortap.trials.report.figures import Figures
 from tensortap.trials.report.markup import Child, element
 from tensortap.trials.report.resources import Resources, resource_charts
@@ -54,12 +54,13 @@ class Page:
 
     def _layers(self) -> list[Child]:
         heat = self.survey.heat
+        rows = list(heat.values()) if len(self._runs) > 1 else [[one for maps in heat.values() for one in maps]]
         lacking = [topic.title.lower() for topic, maps in heat.items() if not maps]
+        is_off = any(run.tensors and not run.trial.metadata.get("health_record") for run in self._runs)
+        fix = " The health record has these: set health_record to true in the config." * is_off
         return [
-            self.figures.grid((one for maps in heat.values() for one in maps), "grid.pairs"),
-            _missing(
-                lacking, "Not recorded: {}. The health record has these: set health_record to true in the config."
-            ),
+            *(self.figures.grid(maps, "grid.pairs") for maps in rows),
+            _missing(lacking, f"Not recorded: {{}}.{fix}"),
         ]
 
     def _tensors(self) -> list[Child]:
@@ -86,7 +87,7 @@ def _missing(names: Sequence[str], sentence: str) -> Element | None:
 
 def _header(measured: Resources) -> Element:
     run, trial = measured.run, measured.run.trial
-    figures = {"Steps": step_counts(run), "Tensors": f"{len(run.tensors):,}"}
+    figures = {"Steps": steps_text(run), "Tensors": f"{len(run.tensors):,}"}
     figures |= {"Workers": f"{trial.num_workers:,}"} if trial.num_workers > 1 else {}
     tiles = (
         element("div", element("dt", name), element("dd", text))

@@ -14,6 +14,7 @@ from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import BIN_FIELDS, HISTOGRAM, Fields, Floats, fields_of
 from tensortap.trials.cache import in_parallel
+from tensortap.trials.curves import scalar_curve
 from tensortap.trials.records import TEXT, Records, Stored, has_values
 from tensortap.trials.series import VALUE, derived, groups_of, stores
 from tensortap.trials.snapshot import Snapshot, Wanted
@@ -88,9 +89,8 @@ class Reading:
 
     def _read(self, statistic: str) -> Series:
         if statistic == VALUE:
-            given = VALUE if self.tensor.is_scalar and self.tensor.has_values else "mean"
-            is_there = self.tensor.has_statistic(given)
-            return Series(*self.tensor.series(given, self._mode, self._worker)) if is_there else Series()
+            is_there = self.tensor.has_statistic("mean")
+            return Series(*scalar_curve(self.tensor, self._mode, self._worker)) if is_there else Series()
         if statistic == "rms":
             mean, std = self.series("mean"), self.series("std")
             alike = np.array_equal(mean.steps, std.steps)

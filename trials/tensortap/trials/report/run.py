@@ -7,18 +7,15 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
-import numpy as np
-
 from tensortap.core.errors import FormatError
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
+from tensortap.trials.curves import evaluation_curve
 from tensortap.trials.diagnosis import diagnose
 from tensortap.trials.report.reading import Reading, Series, spread
 from tensortap.trials.rules.reading import is_named_like_a_matrix, training_mode
-from tensortap.trials.series import VALUE
 from tensortap.trials.snapshot import Snapshot
 from tensortap.trials.text import by_numbers
-from tensortap.trials.timeline import Ints
 from tensortap.trials.trial import Trial
 
 Result = TypeVar("Result")
@@ -76,26 +73,16 @@ class Run:
     @cached_property
     def span(self) -> tuple[int, int]:
         """The first and the last step of the axis."""
-        steps = self.numbering(self.mode)[0]
+        steps = self.look(lambda view: view.timeline.select(view.timeline.keys, self.mode)[0])
         return (int(steps[0]), max(int(steps[-1]), self.trial.step_count(self.mode) - 1)) if len(steps) else (0, 0)
-
-    def numbering(self, mode: ModeKeys) -> tuple[Ints, Ints]:
-        """The saved steps of a mode, and their global numbers."""
-        timeline = self.look(lambda view: view.timeline)
-        steps, rows = timeline.select(timeline.keys, mode)
-        return steps, timeline.globals[rows]
 
     def evaluations(self, name: str) -> Series:
         """A scalar's mean over each pass of evaluation, at the training step before that pass."""
-        if self.mode is not ModeKeys.TRAIN or not (found := self.series(name, VALUE, mode=ModeKeys.EVAL)):
-            return Series()
-        steps, numbers = self.numbering(ModeKeys.EVAL)
-        earlier = numbers[np.searchsorted(steps, found.steps).clip(max=len(steps) - 1)] - found.steps
-        # Steps of prediction count as global steps too.
-        predictions, their_numbers = self.numbering(ModeKeys.PREDICT)
-        earlier -= np.append(0, predictions + 1)[np.searchsorted(their_numbers, earlier + found.steps)]
-        places, passes = np.unique(np.maximum(earlier - 1, 0), return_inverse=True)
-        return Series(places, np.bincount(passes, found.values) / np.bincount(passes))
+        tensor = self.trial.tensor(name)
+        if self.mode is ModeKeys.TRAIN and ModeKeys.EVAL in self.trial.modes() and tensor.has_statistic("mean"):
+            with self.surviving(name):
+                return Series(*evaluation_curve(tensor))
+        return Series()
 
 
 def _some(workers: Sequence[str]) -> list[str]:

@@ -1,5 +1,8 @@
 // What all figures share. The scripts in this folder are joined into one module.
 
+const LETTER_PIXELS = 6.2;
+const LONGEST_MARK = 32;
+
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 // Strings become text nodes. Nothing in these scripts parses HTML.
@@ -15,7 +18,7 @@ function element(tag, ...children) {
 const inert = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
 
 const shortened = (text, most) => (text.length <= most ? text : `…${text.slice(1 - most)}`);
-const grouped = (count) => count.toLocaleString("en-US");
+const grouped = new Intl.NumberFormat("en-US").format;
 
 function number(value, digits = 6) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "+Inf" : "−Inf";
@@ -36,28 +39,25 @@ function stepAxis(title, first, last) {
   return axis({ title: { text: inert(title), standoff: 4 }, tickformat: ",d", tickangle: 0, showline: true, ...whole });
 }
 
-// A dotted line for each mark, at its `x`. Marks that lie close together share a label, whose hover text names them all.
-function markLayers(marks, first, last) {
+// A dotted line for each mark, at its `x`. A label with no room joins the one before it, whose hover text names all.
+function markLayers(marks, first, last, pixels) {
   const shapes = marks.map(({ x, tone }) => ({
     type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour(tone), width: 1.2, dash: "dot" },
   }));
-  const groups = [];
-  for (const mark of [...marks].sort((a, b) => a.step - b.step)) {
-    const group = groups.at(-1);
-    if (group && mark.x - group[0].x <= (last - first) * 0.55) group.push(mark);
-    else groups.push([mark]);
+  const labels = [];
+  for (const mark of marks.toSorted((a, b) => a.x - b.x)) {
+    const at = ((mark.x - first) / (last - first || 1)) * pixels;
+    const width = LETTER_PIXELS * (Math.min(mark.label.length, LONGEST_MARK) + 3);
+    const taken = labels.at(-1)?.end ?? -Infinity;
+    if (at - width >= Math.max(taken, 0)) labels.push({ marks: [mark], xanchor: "right", end: at });
+    else if (at >= taken && (at + width <= pixels || !labels.length)) labels.push({ marks: [mark], xanchor: "left", end: at + width });
+    else labels.at(-1).marks.push(mark);
   }
-  const annotations = groups.map((group, index) => {
-    const [{ x, label, tone }] = group;
-    const isLate = x - first > (last - first) * 0.55;
-    const isCrowded = index === 0 && groups.length > 1 && x - first > (last - first) * 0.25;
-    return {
-      x, yref: "paper", y: 1, yanchor: "bottom", xanchor: isLate || isCrowded ? "right" : "left", showarrow: false,
-      text: inert(shortened(label, 32)) + (group.length > 1 ? `, and ${group.length - 1} more` : ""),
-      hovertext: group.map((mark) => `${inert(mark.label)}, at ${grouped(mark.step)}`).join("<br>"),
-      font: { color: colour(tone), size: 11 },
-    };
-  });
+  const annotations = labels.map(({ marks: [own, ...more], xanchor }) => ({
+    x: own.x, yref: "paper", y: 1, yanchor: "bottom", xanchor, showarrow: false, font: { color: colour(own.tone), size: 11 },
+    text: inert(shortened(own.label, LONGEST_MARK)) + (more.length ? ` +${more.length}` : ""),
+    hovertext: [own, ...more].map((mark) => `${inert(mark.label)}, at ${grouped(mark.step)}`).join("<br>"),
+  }));
   return { shapes, annotations };
 }
 

@@ -5,6 +5,7 @@ const SIZES = [[0, "#f4f7d8"], [0.25, "#a9dcc0"], [0.5, "#4ba9c4"], [0.75, "#2d5
 const ZERO = "#c9cdd4";
 const ROW_PIXELS = 14;
 const FEW_COLUMNS = 100;
+const MOST_SPIKES = 30;
 
 // In powers of ten, over all maps of one topic. A few extreme cells do not stretch it.
 function colourRange(maps) {
@@ -46,12 +47,28 @@ function columnsToScale(firsts, lasts) {
   return { x, xaxis: stepAxis("step", firsts[0], lasts.at(-1)), place: (step) => Math.min(Math.max(step, x[0]), x.at(-1)) };
 }
 
+// One cell among thousands is too small to be noticed.
+function spikesIn(cells, isLog) {
+  const apart = (a, b) => (a === b ? 0 : isLog ? Math.abs(Math.log10(a) - Math.log10(b)) : 3 * Math.abs(a - b));
+  return cells
+    .flatMap((values, row) => values.map((cell, column) => {
+      const beside = [values[column - 1] ?? values[column + 2], values[column + 1] ?? values[column - 2]];
+      return { row, column, size: Math.min(apart(cell, beside[0]), apart(cell, beside[1]), 1e3) };
+    }).filter(({ size }) => size >= 1))
+    .sort((a, b) => b.size - a.size)
+    .slice(0, MOST_SPIKES);
+}
+
 async function drawHeat(figure, map, peers, open) {
-  const { topic, rows, firsts, lasts } = map;
+  const { topic, rows } = map;
   const { area, legend } = frame(figure, [map.run, topic.title].filter(Boolean).join(": "), topic.note);
-  const cells = map.cells.map((row) => row.map(Number));
+  // Two runs get the same columns, each blank where only the other was saved.
+  const shared = [...new Set(peers.flatMap((peer) => peer.firsts))].sort((a, b) => a - b);
+  const isSparse = shared.length <= FEW_COLUMNS && peers.every((peer) => String(peer.firsts) === String(peer.lasts));
+  const { firsts, lasts } = isSparse ? { firsts: shared, lasts: shared } : map;
+  const columns = firsts.map((step) => map.firsts.indexOf(step));
+  const cells = map.cells.map((row) => columns.map((column) => Number(row[column])));
   const isLog = topic.scale === "log";
-  const isSparse = firsts.length <= FEW_COLUMNS && firsts.every((step, index) => step === lasts[index]);
   const { x, xaxis, place } = isSparse ? evenColumns(firsts) : columnsToScale(firsts, lasts);
   const y = [...rows.keys(), rows.length].map((row) => row - 0.5);
   const layer = (pick, style) => ({
@@ -71,6 +88,13 @@ async function drawHeat(figure, map, peers, open) {
       legend.append(element("span", key(shade, "cell"), label));
     }
   }
+  const spikes = isSparse ? [] : spikesIn(cells, isLog);
+  if (spikes.length) {
+    const marker = { symbol: "circle-open", size: 11, color: colour("run1"), line: { width: 2 } };
+    const [across, down] = [spikes.map(({ column }) => (x[column] + x[column + 1]) / 2), spikes.map(({ row }) => row)];
+    traces.push({ x: across, y: down, mode: "markers", marker, hoverinfo: "text", hovertext: spikes.map(({ row, column }) => text[row][column]) });
+    legend.append(element("span", key(colour("run1"), "ring"), "stands out from the steps beside it"));
+  }
   const height = Math.min(Math.max(rows.length * ROW_PIXELS, 150), 520);
   const tickvals = [...rows.keys()].filter((row) => row % Math.ceil((rows.length * ROW_PIXELS) / height) === 0);
   area.style.height = `${height + 60}px`;
@@ -80,7 +104,7 @@ async function drawHeat(figure, map, peers, open) {
       range: [y.at(-1), y[0]], showgrid: false, ticks: "", tickvals, tickfont: { size: 10 },
       ticktext: tickvals.map((row) => `${inert(shortened(rows[row][0], 32))} `),
     }),
-    ...markLayers(map.marks.map((mark) => ({ ...mark, x: place(mark.step) })), x[0], x.at(-1)),
+    ...markLayers(map.marks.map((mark) => ({ ...mark, x: place(mark.step) })), x[0], x.at(-1), area.clientWidth - 160),
   });
-  area.on("plotly_click", ({ points }) => open(rows[points[0].pointNumber[0]][1]));
+  area.on("plotly_click", ({ points }) => open(rows[Math.round(points[0].y)][1]));
 }

@@ -41,7 +41,7 @@ function curve(line, isLog, isBeneath) {
     x: line.steps, y, mode: y.some((value, index) => value !== null && (isDotted || isAlone(index))) ? "lines+markers" : "lines",
     marker: { size: y.map((_, index) => (isDotted || isAlone(index) ? 5 : 0)), opacity: 1, line: { width: 0 } },
     line: {
-      color: line.shade, width: line.role === "raw" ? 1 : isBeneath && line.role !== "passes" && y.length < 400 ? 3 : 1.6, simplify: false,
+      color: line.shade, width: line.role === "raw" ? 1 : isBeneath && line.role !== "passes" ? 2.8 : 1.6, simplify: false,
       dash: ["passes", "limit"].includes(line.role) ? "dot" : "solid",
     },
     opacity: line.role === "raw" ? 0.4 : 1, cliponaxis: false,
@@ -95,7 +95,7 @@ function drawLines(figure, chart) {
       xaxis: { ...stepAxis(chart.axis, first, last), range: [first - margin, last + margin] },
       yaxis: valueAxis(chart, sorted, isLog),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), first, last),
+      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), first, last, area.clientWidth - 60),
     });
   }
 

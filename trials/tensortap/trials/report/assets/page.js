@@ -2,7 +2,8 @@
 
 async function unpacked(id) {
   const text = atob(document.getElementById(id).textContent);
-  const bytes = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
