@@ -34,6 +34,12 @@ def diagnose():
     assert diagnose(path).checked
 
 
+def report():
+    from tensortap.trials.report import report
+
+    assert len(report(create_trial(path)).html) < 10e6
+
+
 def values():
     assert create_trial(path).tensor("w").values()
 
@@ -50,7 +56,7 @@ def plain_download():
 
 
 began = time.perf_counter()
-{"losses": losses, "series": series, "diagnose": diagnose, "values": values, "boto3": plain_download}[what]()
+{**{one.__name__: one for one in (losses, series, diagnose, report, values)}, "boto3": plain_download}[what]()
 seconds = time.perf_counter() - began
 # `ru_maxrss` would include the parent's.
 peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000

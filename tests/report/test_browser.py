@@ -103,10 +103,15 @@ def test_hostile_names_are_text_everywhere(tmp_path):
 def test_one_odd_step_among_many_is_ringed_and_spoils_no_axis(tmp_path):
     losses, norms = np.linspace(2, 1, 3000), np.ones((3000, 3))
     losses[[500, 600, 700]], norms[1000, 0], norms[2000, 2] = (np.inf, -np.inf, np.nan), 50, np.nan
+    norms[1500, 1] = 1e30
     record_norms(tmp_path / "long", losses, norms)
     with opened(tmp_path, tmp_path / "long") as page:
         loss, heat = figure(page, "#curves", "Loss"), figure(page, "#layers", "Gradient norm")
         expect(loss.locator(".legend")).to_contain_text("✕ NaN ▲ +Inf ▼ \N{MINUS SIGN}Inf")
         assert loss.locator(".plot").evaluate("plot => plot.layout.yaxis.range") == pytest.approx([1, 2], abs=0.15)
+        page.get_by_role("button", name="gradient/layer1").click()
+        norm = figure(page, ".detail", "L2 norm")
+        expect(norm.locator(".legend")).to_contain_text("off the scale")
+        assert norm.locator(".plot").evaluate("plot => plot.layout.yaxis.range[1]") == pytest.approx(3)
         rings = heat.locator(".plot").evaluate("plot => plot.data.at(-1)")
-        assert (rings["x"], rings["y"]) == (pytest.approx([2000, 1000], abs=15), [0, 2])
+        assert (rings["x"], rings["y"]) == (pytest.approx([2000, 1500, 1000], abs=15), [0, 1, 2])

@@ -38,8 +38,8 @@ def _shows(finding: Finding, chart: Chart) -> bool:
     if finding.step is None or not chart:
         return bool(chart)
     steps, values = map(np.concatenate, zip(*(one.series for one in chart.lines), strict=True))
-    is_near = np.abs(steps - finding.step) <= _NEARBY + finding.step / _BUCKETS
-    return bool((is_near | ((steps >= finding.step) & np.isfinite(values))).any())
+    is_soon = steps <= finding.step + _NEARBY + finding.step / _BUCKETS
+    return bool(((steps >= finding.step - 1) & (is_soon | np.isfinite(values))).any())
 
 
 def _loss(run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:

@@ -11,7 +11,9 @@ const MOST_SPIKES = 30;
 function colourRange(maps) {
   const cells = maps.flatMap((map) => map.cells.flat()).filter((cell) => typeof cell === "number" && cell > 0);
   const sorted = Float64Array.from(cells.length ? cells : [1], Math.log10).sort();
-  const [low, high] = [quantile(sorted, 0.005), quantile(sorted, 0.995)];
+  const [lower, upper] = [quantile(sorted, 0.25), quantile(sorted, 0.75)];
+  const fence = 2 * (upper - lower) + 1;
+  const [low, high] = [Math.max(quantile(sorted, 0.005), lower - fence), Math.min(quantile(sorted, 0.995), upper + fence)];
   const room = Math.max(1.2 - (high - low), 0) / 2;
   return [low - room, high + room];
 }
@@ -64,7 +66,8 @@ async function drawHeat(figure, map, peers, open) {
   const { area, legend } = frame(figure, [map.run, topic.title].filter(Boolean).join(": "), topic.note);
   // Two runs get the same columns, each blank where only the other was saved.
   const shared = [...new Set(peers.flatMap((peer) => peer.firsts))].sort((a, b) => a - b);
-  const isSparse = shared.length <= FEW_COLUMNS && peers.every((peer) => String(peer.firsts) === String(peer.lasts));
+  const isRegular = shared.length > 12 && shared.at(-2) - shared.at(-3) === shared[1] - shared[0];
+  const isSparse = shared.length <= FEW_COLUMNS && !isRegular && peers.every((peer) => String(peer.firsts) === String(peer.lasts));
   const { firsts, lasts } = isSparse ? { firsts: shared, lasts: shared } : map;
   const columns = firsts.map((step) => map.firsts.indexOf(step));
   const cells = map.cells.map((row) => columns.map((column) => Number(row[column])));
@@ -88,6 +91,7 @@ async function drawHeat(figure, map, peers, open) {
       legend.append(element("span", key(shade, "cell"), label));
     }
   }
+  if (cells.some((row) => row.includes(NaN))) legend.append(element("span", "Blank where nothing was saved"));
   const spikes = isSparse ? [] : spikesIn(cells, isLog);
   if (spikes.length) {
     const marker = { symbol: "circle-open", size: 11, color: colour("run1"), line: { width: 2 } };

@@ -4,7 +4,10 @@ const SHADES = [
   ["#2563c9", "#1d9a7a", "#8a5cd0", "#c9a11c", "#38a8d8", "#7b8794", "#a1643c", "#6aa329"],
   ["#e07b1a", "#b5442e", "#a1643c", "#d9a514", "#e0938a", "#7b8794"],
 ];
-const SYMBOLS = { NaN: "x-thin", "+Inf": "triangle-up", "−Inf": "triangle-down", 0: "circle-open" };
+const BEYOND = "off the scale";
+const SYMBOLS = {
+  NaN: ["x-thin", "✕"], "+Inf": ["triangle-up", "▲"], "−Inf": ["triangle-down", "▼"], 0: ["circle-open", "○"], [BEYOND]: ["triangle-up-open", "△"],
+};
 
 const PASSES = ["#10284f", "#7a3a00"];
 
@@ -49,24 +52,32 @@ function curve(line, isLog, isBeneath) {
   };
 }
 
-function outliers(line, isLog) {
-  const places = [...line.values.keys()].filter((index) => !Number.isFinite(line.values[index]) || (isLog && line.values[index] === 0));
+// On the way to a NaN, a few values may be so large that even a log axis would flatten all others. It ends below them.
+function ceilingOf(sorted) {
+  const usual = quantile(sorted, 0.97);
+  return usual > 0 && sorted.at(-1) > 1e6 * usual ? 1e3 * usual : Infinity;
+}
+
+function outliers(line, isLog, ceiling) {
+  const kindOf = (value) => (!Number.isFinite(value) || (isLog && value === 0) ? number(value) : isLog && value > ceiling ? BEYOND : "");
+  const places = [...line.values.keys()].filter((index) => line.role !== "trend" && kindOf(line.values[index]));
   const values = places.map((index) => line.values[index]);
-  const shades = values.map((value) => (value === 0 ? line.shade : colour("not-finite")));
+  const shades = values.map((value) => (Number.isFinite(value) ? line.shade : colour("not-finite")));
+  const kinds = values.map(kindOf);
   return {
     x: places.map((index) => line.steps[index]), y: values.map((value) => (value <= 0 ? 0.02 : 0.97 - 0.06 * line.run)), yaxis: "y2",
-    mode: "markers", marker: { symbol: values.map((value) => SYMBOLS[number(value)]), size: 7, color: shades, line: { width: 1.5, color: shades } },
-    hoverinfo: "text", hovertext: places.map((index) => hoverText(line, index)), cliponaxis: false, kinds: values.map((value) => number(value)),
+    mode: "markers", marker: { symbol: kinds.map((kind) => SYMBOLS[kind][0]), size: 7, color: shades, line: { width: 1.5, color: shades } },
+    hoverinfo: "text", hovertext: places.map((index) => hoverText(line, index)), cliponaxis: false, kinds,
   };
 }
 
-function valueAxis(chart, sorted, isLog) {
+function valueAxis(chart, sorted, isLog, ceiling) {
   if (chart.scale === "share") return axis({ range: [-0.03, 1.08], tickformat: ".0%" });
   if (!isLog) return axis({ type: "linear", rangemode: chart.from_zero ? "tozero" : "normal", showticklabels: sorted.length > 0 });
-  const decades = Math.log10(sorted.at(-1)) - Math.log10(sorted.find((value) => value > 0));
-  const dtick = decades > 2 ? Math.ceil(decades / 6) : decades > 0.6 ? "D2" : undefined;
-  const isModerate = sorted.at(-1) < 1e5 && sorted.at(-1) / 10 ** decades > 1e-4;
-  return axis({ type: "log", dtick, minorloglabels: "complete", ...(isModerate || !dtick ? { tickformat: ",~g" } : { minexponent: 0 }) });
+  const [low, high] = [sorted.find((value) => value > 0), Math.min(sorted.at(-1), ceiling)].map(Math.log10);
+  const dtick = high - low > 2 ? Math.ceil((high - low) / 6) : high - low > 0.6 ? "D2" : undefined;
+  const labels = !dtick || (low > -4 && high < 5) ? { tickformat: ",~g" } : { minexponent: 0 };
+  return axis({ type: "log", dtick, minorloglabels: "complete", ...labels, ...(ceiling < Infinity && { range: [low - 0.2, high] }) });
 }
 
 function drawLines(figure, chart) {
@@ -77,6 +88,7 @@ function drawLines(figure, chart) {
   const [first, last] = [Math.min(...steps), Math.max(...steps)];
   const allowsLog = sorted[0] >= 0 && sorted.at(-1) > 0 && chart.scale !== "share";
   let isLog = allowsLog && (chart.scale === "log" || (chart.scale === "auto" && suitsLog(sorted)));
+  const ceiling = ceilingOf(sorted);
   const hidden = new Set();
   const control = allowsLog && toggle(isLog, (isOn) => redraw((isLog = isOn)), "log");
   const { area, legend } = frame(figure, chart.title, chart.note, control);
@@ -84,16 +96,16 @@ function drawLines(figure, chart) {
 
   function redraw() {
     const shown = lines.filter((line) => !hidden.has(line.label));
-    const apart = shown.map((line) => outliers(line, isLog)).filter((trace) => trace.x.length);
+    const apart = shown.map((line) => outliers(line, isLog, ceiling)).filter((trace) => trace.x.length);
     const kinds = new Set(apart.flatMap((trace) => trace.kinds));
-    const signs = Object.entries({ NaN: "✕", "+Inf": "▲", "−Inf": "▼", 0: "○" }).filter(([kind]) => kinds.has(kind));
-    symbols.textContent = signs.map(([kind, sign]) => `${sign} ${kind}`).join("\u2003");
-    symbols.style.color = colour(kinds.size === 1 && kinds.has("0") ? "soft" : "not-finite");
+    const signs = Object.entries(SYMBOLS).filter(([kind]) => kinds.has(kind));
+    symbols.textContent = signs.map(([kind, [, sign]]) => `${sign} ${kind}`).join("\u2003");
+    symbols.style.color = colour([...kinds].every((kind) => kind === "0" || kind === BEYOND) ? "soft" : "not-finite");
     const margin = Math.max((last - first) * 0.015, last === first ? 1 : 0);
     const behindFirst = shown.toSorted((a, b) => (b.role === "raw") - (a.role === "raw"));
     return plot(area, [...behindFirst.map((line) => curve(line, isLog, line.run < lines.at(-1).run)), ...apart], {
       xaxis: { ...stepAxis(chart.axis, first, last), range: [first - margin, last + margin] },
-      yaxis: valueAxis(chart, sorted, isLog),
+      yaxis: valueAxis(chart, sorted, isLog, ceiling),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), first, last, area.clientWidth - 60),
     });
