@@ -24,11 +24,13 @@ from tensortap.core.format.tensors import LOCATION_FIELDS
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.statistics import HISTOGRAM, STATISTICS, Floats
 from tensortap.core.stores import FolderStore, Readable
+from tensortap.core.stores.ahead import ReadAhead
 from tensortap.core.stores.folder import write_all
 
 STEP_FIELDS = ("mode", "step", "global_step", "time", "skipped")
 _COPY_BYTES = 1 << 20
-_MOST_READ_WHOLE = 8
+#: Shared among the segments of a merge.
+_READ_AHEAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,9 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
     """
     contents = Contents.joined([])
     places: dict[Column, list[tuple[SegmentKey, Block]]] = {}
-    small: dict[SegmentKey, bytes] = {}  # read once, rather than once for each column
+    readers = {key: ReadAhead(store, str(key), min(_COPY_BYTES, _READ_AHEAD_BYTES // len(keys))) for key in keys}
     for key in keys:
         segment = read_segment(store, key)
-        if len(small) < _MOST_READ_WHOLE and len(data := store.read(str(key), 0, _COPY_BYTES)) < _COPY_BYTES:
-            small[key] = data
         contents = Contents.joined([contents, segment.contents])
         for column, block in segment.blocks.items():
             places.setdefault(column, []).append((key, block))
@@ -126,8 +126,7 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
         for key, block in places[column]:
             checksums, stop = [], block.start + block.size
             for start in range(block.start, stop, _COPY_BYTES):
-                end = min(start + _COPY_BYTES, stop)
-                yield (piece := small[key][start:end] if key in small else store.read(str(key), start, end))
+                yield (piece := readers[key].read(start, min(start + _COPY_BYTES, stop)))
                 checksums.append(container.checksum(piece))
             _verify(container.add_checksums(checksums) == block.checksum, store, key, column)
 

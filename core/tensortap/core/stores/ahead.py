@@ -1,0 +1,21 @@
+"""Reading an object from front to back in small pieces."""
+
+from __future__ import annotations
+
+from tensortap.core.stores.base import Readable
+
+
+class ReadAhead:
+    """Reads `window` bytes at a time. Beside a busy training thread, each system call costs a wait for the GIL."""
+
+    def __init__(self, store: Readable, key: str, window: int) -> None:
+        self._store, self._key, self._window = store, key, window
+        self._start, self._data = 0, b""
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Short if the object ends before `stop`."""
+        if stop - start > self._window:
+            return self._store.read(self._key, start, stop)
+        if start < self._start or stop > self._start + len(self._data):
+            self._start, self._data = start, self._store.read(self._key, start, start + self._window)
+        return self._data[start - self._start : stop - self._start]
