@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from smdebug import modes
-from tensortap.trials import diagnose
+from tensortap.trials import create_trial, diagnose
 from tests.frameworks.running import Suite
 
 HEALTHY = ("healthy", "healthy_sgd", "healthy_deep", "healthy_dropout")
@@ -29,8 +29,9 @@ NANS = {
     "nan_backward": ("backward", "odd", True),
     "nan_backward_compiled": ("backward", "odd", True),
 }
+OTHERS = ("five_steps", "interrupted", "resumed")
 SUITES = [
-    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS, "five_steps"), plain=False)
+    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS, *OTHERS), plain=False)
     for extra in ("tensorflow", "mxnet")
 ]
 pytestmark = pytest.mark.parametrize("suite", SUITES, ids=["keras", "gluon"])
@@ -71,3 +72,9 @@ def test_the_health_record_has_every_loss_and_the_first_and_last_step(shared, su
     for tensor in (tensor for collection in collections for tensor in trial.tensor_names(collection=collection)):
         sampled = trial.tensor(tensor).series("std", modes.TRAIN)[0]
         assert (sampled[0], sampled[-1]) == (0, steps - 1), tensor
+
+
+def test_a_resumed_run_counts_on_from_its_checkpoint(shared, suite):
+    path = suite.case(shared, "resumed").trial.path
+    steps = [create_trial(path, attempt=attempt).tensor("loss_output_0").steps(modes.TRAIN) for attempt in (0, 1)]
+    assert steps == [list(range(7)), [7, 8, 9]]

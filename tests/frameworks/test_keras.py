@@ -10,20 +10,22 @@ from tests.frameworks.running import Suite
 ON_TENSORFLOW = (
     *("sequential", "functional", "subclassed", "own_step", "eager", "steps_per_execution", "xla"),
     *("xla_steps_per_execution", "float16", "bfloat16", "overflowing", "mirrored", "hard", "hard_xla", "dropout"),
-    *("sparse", "saved", "device"),
+    *("sparse", "saved", "device", "attention_xla", "overflowing_xla"),
 )
 ON_OTHERS = ("sequential", "subclassed", "steps_per_execution", "float16", "hard", "dropout", "device")
-ON_KERAS_2 = tuple(name for name in ON_TENSORFLOW if name not in ("eager", "bfloat16", "hard_xla", "device"))
+ON_JAX = (*ON_OTHERS, "attention_xla", "overflowing_xla", "eager")
+NOT_ON_KERAS_2 = ("eager", "bfloat16", "hard_xla", "device", "attention_xla")
+ON_KERAS_2 = (*(name for name in ON_TENSORFLOW if name not in NOT_ON_KERAS_2), "dropout_xla")
 KERAS_3 = Suite("keras3", "tensorflow", "fit.py", ON_TENSORFLOW)
 SUITES = [
     KERAS_3,
     Suite("tf_keras", "tensorflow", "fit.py", ON_KERAS_2, ("KERAS_PACKAGE=tf_keras",)),
     Suite("keras2", "tensorflow-estimator", "fit.py", ("subclassed", "xla", "float16", "dropout")),
-    Suite("jax", "tensorflow", "fit.py", ON_OTHERS, ("KERAS_BACKEND=jax",)),
+    Suite("jax", "tensorflow", "fit.py", ON_JAX, ("KERAS_BACKEND=jax",)),
     Suite("torch", "tensorflow", "fit.py", ON_OTHERS, ("KERAS_BACKEND=torch",)),
 ]
 TOLERANCES = {"float16": 0.01, "bfloat16": 0.06}
-WITHOUT_REFERENCE = ("overflowing", "hard", "hard_xla", "saved")
+WITHOUT_REFERENCE = ("overflowing", "hard", "hard_xla", "saved", "attention_xla", "overflowing_xla")
 
 
 def cases(*names):
@@ -65,7 +67,7 @@ def test_a_schedule_is_kept_for_fused_activations_and_optimizer_state(shared, su
     assert trial.tensor("optimizer/Functional_conv2d.kernel/momentums").value(2, modes.TRAIN).std() > 0
 
 
-@cases("overflowing")
+@cases("overflowing", "overflowing_xla")
 def test_updates_that_the_loss_scale_skips_are_marked(shared, suite, name):
     case = suite.case(shared, name)
     halved = int(case.output("plain.out").split("halved ")[1].split()[0])

@@ -7,18 +7,29 @@ from tensortap.trials import diagnose
 from tests.frameworks.running import Suite
 
 LOOPS = tuple(f"{loop}_{how}" for loop in ("loop", "two_tapes", "by_hand") for how in ("eager", "graph", "xla"))
-TAPES = Suite("tapes", "tensorflow", "tapes.py", (*LOOPS, "accumulation", "saved", "xla_loop"))
+OTHER_LOOPS, NESTED = ("accumulation", "shared", "unused_loss"), ("nested", "nested_draws")
+TAPES = Suite("tapes", "tensorflow", "tapes.py", (*LOOPS, *OTHER_LOOPS, *NESTED, "saved", "xla_loop"))
 SESSION_FAULTS = ("dead_units", "unscaled_inputs", "softmax_before_loss", "non_finite")
-SESSIONS = Suite("sessions", "tensorflow", "sessions.py", ("monitored", "classifier", "healthy", *SESSION_FAULTS))
+SESSION_CASES = ("monitored", "classifier", "by_hand", "decayed", "resumed", "healthy", *SESSION_FAULTS)
+SESSIONS = Suite("sessions", "tensorflow", "sessions.py", SESSION_CASES)
 ESTIMATOR = Suite("estimator", "tensorflow-estimator", "sessions.py", ("monitored", "estimator", "canned"))
 
 
-@pytest.mark.parametrize("name", [*LOOPS, "accumulation"])
+@pytest.mark.parametrize("name", [*LOOPS, *OTHER_LOOPS])
 def test_a_tape_loop_is_unchanged_and_the_trial_holds_its_values(shared, name):
     case = TAPES.case(shared, name)
     case.assert_unchanged()
     case.assert_values()
     assert case.gaps == []
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_a_function_inside_a_compiled_one_is_replayed_unless_it_draws_random_numbers(shared, name):
+    case = TAPES.case(shared, name)
+    case.assert_unchanged()
+    case.assert_values()
+    assert case.gaps[1:] == ["The gradients of a step that XLA compiles"] * (name == "nested_draws")
+    assert case.trial.has_tensor("gradient/Net_fc1.kernel") == (name == "nested")
 
 
 def test_a_saved_training_function_holds_no_callback(shared):
@@ -44,6 +55,19 @@ def test_a_session_is_unchanged_and_the_trial_holds_its_values(shared, suite, na
     case.assert_unchanged()
     case.assert_values()
     assert case.gaps == ["Some activations"]
+
+
+@pytest.mark.parametrize(("name", "left_out"), [("by_hand", []), ("decayed", ["Some gradients"])])
+def test_gradients_are_fetched_only_where_that_reorders_no_arithmetic(shared, name, left_out):
+    case = SESSIONS.case(shared, name)
+    case.assert_unchanged()
+    case.assert_values()
+    assert case.gaps == ["Some activations", *left_out]
+    assert case.trial.events("unreached_parameters") == []
+
+
+def test_a_session_notes_the_global_step_that_it_began_at(shared):
+    assert [event["earlier_updates"] for event in SESSIONS.case(shared, "resumed").trial.events("optimizer")] == [40]
 
 
 @pytest.mark.parametrize("name", ["healthy", *SESSION_FAULTS])

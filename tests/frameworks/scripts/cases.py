@@ -55,11 +55,13 @@ def digest(arrays):
 
 
 def _new_session(name, config):
+    from tensortap.core import environment
     from tensortap.injector import session, startup
     from tensortap.injector.origin import Origin
 
     with open(os.environ["TENSORTAP_CONFIG"], "w") as file:
         json.dump({"LocalPath": name, **config}, file)
+    os.environ.pop(environment.ORIGIN, None)
     origin = Origin.of_this_process()
     session.finish(origin, False)
     session._session = None

@@ -15,7 +15,7 @@ def batches(x, y):
     return zip(np.split(x, len(x) // BATCH), np.split(y, len(y) // BATCH), strict=True)
 
 
-def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled, dropout, binary):
+def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled, dropout, binary, kept):
     import keras
 
     class Odd(keras.layers.Layer):
@@ -34,10 +34,14 @@ def with_keras(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, 
     loss = "binary_crossentropy" if binary else keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     optimizer = (keras.optimizers.Adam if adam else keras.optimizers.SGD)(rate)
     model.compile(optimizer, loss, jit_compile=compiled)
+    if kept == "loaded":
+        model = keras.models.load_model("checkpoint.keras")
     if dropout == "off":
         own_loop(model, x, y)
     else:
         model.fit(x, y, batch_size=BATCH, shuffle=False, verbose=0)
+    if kept == "saved":
+        model.save("checkpoint.keras")
 
 
 def own_loop(model, x, y):
@@ -53,7 +57,7 @@ def own_loop(model, x, y):
         step(*batch)
 
 
-def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled, dropout, binary):
+def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, compiled, dropout, binary, kept):
     import mxnet as mx
     from mxnet.gluon import nn
 
@@ -84,18 +88,24 @@ def with_gluon(x, y, widths, activation, scale, bias, rate, adam, softmax, odd, 
     model.initialize(mx.init.Xavier("gaussian", "in", scale**2))
     model.hybridize(compiled)
     trainer = mx.gluon.Trainer(model.collect_params(), "adam" if adam else "sgd", {"learning_rate": rate})
+    if kept == "loaded":
+        model.load_parameters("checkpoint.params")
+        trainer.load_states("checkpoint.states")
     for inputs, labels in batches(x, y):
         with mx.autograd.record(train_mode=dropout != "off"):
             loss = criterion(model(mx.nd.array(inputs)), mx.nd.array(labels))
         loss.backward()
         trainer.step(BATCH, ignore_stale_grad=True)
+    if kept == "saved":
+        model.save_parameters("checkpoint.params")
+        trainer.save_states("checkpoint.states")
 
 
-def run(name, x=X, y=Y, steps=60, **changes):
+def run(name, x=X, y=Y, steps=60, config=HEALTH, **changes):
     x, y = x[: steps * BATCH], y[: steps * BATCH]
     usual = {"widths": [32, 32], "activation": "relu", "scale": 1.0, "bias": 0.0, "rate": 0.01, "adam": True}
-    options = usual | {"softmax": False, "odd": None, "compiled": False, "dropout": "", "binary": False} | changes
-    case(name, with_gluon if importlib.util.find_spec("mxnet") else with_keras, HEALTH, x=x, y=y, **options)
+    usual |= {"softmax": False, "odd": None, "compiled": False, "dropout": "", "binary": False, "kept": ""}
+    case(name, with_gluon if importlib.util.find_spec("mxnet") else with_keras, config, x=x, y=y, **usual | changes)
 
 
 def planted(value):
@@ -118,6 +128,8 @@ def cut(ops, hidden, x):
 
 
 run("five_steps", steps=5, widths=[1024, 1024])
+run("interrupted", steps=7, kept="saved", config={"LocalPath": "resumed"})
+run("resumed", steps=3, kept="loaded")
 run("healthy", steps=STEPS)
 run("healthy_dropout", dropout="on")
 run("healthy_sgd", adam=False, rate=0.1, activation="tanh", compiled=True)

@@ -153,6 +153,18 @@ def hard(**options):
     train(keras.Model(given, layers.Dense(3)(x)), optimizer=keras.optimizers.SGD(0.03, momentum=0.9), **options)
 
 
+def attention():
+    """XLA rounds this differently as soon as one of its activations or gradients has another reader."""
+    start()
+    given = keras.Input([12])
+    x = layers.Reshape([6, 16])(layers.Dense(96)(given))
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8, dropout=0.1)(x, x))
+    x = layers.LayerNormalization()(x + layers.Dense(16)(layers.Dense(24, "gelu", kernel_regularizer="l2")(x)))
+    model = keras.Model(given, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+    rate = keras.optimizers.schedules.CosineDecay(0.01, 9)
+    train(model, optimizer=keras.optimizers.Adam(rate, global_clipnorm=1.0), jit_compile=True)
+
+
 class Differences(keras.callbacks.Callback):
     """With plain SGD, the gradient is the change in the weights, divided by the rate."""
 
@@ -169,10 +181,10 @@ class Differences(keras.callbacks.Callback):
             expect(f"gradient/{name}", batch, (before - after) / RATE)
 
 
-def by_differences(make, x, names):
+def by_differences(make, x, names, **options):
     start()
     model = make()
-    model.compile(keras.optimizers.SGD(RATE), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile(keras.optimizers.SGD(RATE), keras.losses.SparseCategoricalCrossentropy(from_logits=True), **options)
     model.fit(x, Y, batch_size=BATCH, verbose=0, callbacks=[] if WATCHED else [Differences(names)])
     finish(model)
 
@@ -182,12 +194,12 @@ def embedding():
     return keras.Sequential([keras.Input([12], dtype="int32"), *stack])
 
 
-def overflowing():
+def overflowing(**options):
     """The first updates overflow, and are skipped until the scale is low enough."""
     start()
     keras.mixed_precision.set_global_policy("mixed_float16")
     optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(RATE), initial_scale=2.0**20)
-    train(sequential(), optimizer=optimizer)
+    train(sequential(), optimizer=optimizer, **options)
     print("halved", 20 - int(np.log2(numpy(optimizer.dynamic_scale if IS_KERAS_3 else optimizer.loss_scale))))
 
 
@@ -214,13 +226,16 @@ case("xla_steps_per_execution", exact, jit_compile=True, steps_per_execution=3)
 case("float16", exact, policy="mixed_float16")
 case("bfloat16", exact, policy="mixed_bfloat16")
 case("overflowing", overflowing, HEALTH)
+case("overflowing_xla", overflowing, HEALTH, jit_compile=True)
 is_on_host = "tensorflow.summaries.is_on_host" if BACKEND == "tensorflow" else f"keras.on_{BACKEND}._is_on_host"
 case_on_a_device(exact, is_on_host)
 case("mirrored", mirrored)
 case("hard", hard, EVERYTHING | {"HookParameters": {"save_all": True, "save_interval": 2}})
 case("hard_xla", hard, HEALTH, jit_compile=True)
+case("attention_xla", attention)
 names = ["Sequential_fc1.kernel", "Sequential_fc1.bias", "Sequential_fc2.kernel"]
 case("dropout", by_differences, make=lambda: sequential([layers.Dropout(0.5)]), x=X, names=names)
+case("dropout_xla", by_differences, make=lambda: sequential([layers.Dropout(0.5)]), x=X, names=names, jit_compile=True)
 case("sparse", by_differences, make=embedding, x=np.abs(X * 9).astype("int32"), names=["Sequential_words.embeddings"])
 case("saved", saved, HEALTH)
 

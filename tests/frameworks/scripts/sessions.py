@@ -83,12 +83,55 @@ def classifier(scale=1.0, bias=0.0, softmax=False, bad_step=None, steps=STEPS):
             print(digest(session.run(kernels)))
 
 
+def tangled(update, as_left):
+    """Gradients that are sums and products, which the graph's optimizer may reorder with those of the update."""
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        x, y = tf.placeholder(tf.float32, [BATCH, 12]), tf.placeholder(tf.float32, [BATCH, 1])
+        shapes = {"filter": [3, 3, 1, 8], "bias": [8], "gain": [BATCH, 96], "kernel": [96, 1]}
+        variables = [tf.get_variable(name, shape) for name, shape in shapes.items()]
+        image = tf.nn.conv2d(tf.reshape(x, [BATCH, 3, 4, 1]), variables[0], [1, 1, 1, 1], "SAME")
+        hidden = tf.reshape(tf.nn.relu(tf.nn.bias_add(image, variables[1])), [BATCH, 96]) * (variables[2] * 0.7)
+        penalty = sum(0.013 * tf.nn.l2_loss(variable) for variable in variables[:2])
+        loss = tf.reduce_mean(tf.square(hidden @ variables[3] + tf.tanh(hidden) @ variables[3] - y)) + penalty
+        gradients = tf.gradients(loss, variables)
+        train_op = update(list(zip(gradients, variables, strict=True)))
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            for step in range(STEPS):
+                for name, gradient in zip(shapes, session.run(gradients, {x: X[step], y: Y[step]}), strict=True):
+                    if name in as_left:
+                        expect(f"gradient/{name}", step, gradient)
+                session.run(train_op, {x: X[step], y: Y[step]})
+            print(digest(session.run(variables)))
+
+
+def by_hand(pairs):
+    return [tf.assign_sub(variable, 0.03 * gradient) for gradient, variable in pairs]
+
+
+def resumed():
+    with tf.Graph().as_default():
+        step = tf.train.get_or_create_global_step()
+        train_op = tf.train.GradientDescentOptimizer(RATE).minimize(network(X[0], Y[0])[0], step)
+        with tf.train.SingularMonitoredSession() as session:
+            session.run(step.initializer, {step.initializer.inputs[1]: 40})
+            session.run(train_op)
+
+
+def decayed(pairs):
+    return tf.train.AdamOptimizer().apply_gradients((gradient + variable, variable) for gradient, variable in pairs)
+
+
 def estimator():
     import tensorflow
 
     api = tensorflow.estimator
 
     def model(features, labels, mode):
+        if mode == api.ModeKeys.EVAL:
+            metrics = {"label": tf.metrics.mean(labels)}
+            return api.EstimatorSpec(mode, loss=tf.reduce_sum(labels * 3), eval_metric_ops=metrics)
         loss, _, train_op, hooks = train_op_and_hooks(features, labels)
         return api.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
 
@@ -96,6 +139,9 @@ def estimator():
         trained = api.Estimator(model, folder, api.RunConfig(tf_random_seed=0))
         for _ in range(2):
             trained.train(lambda: tf.data.Dataset.from_tensor_slices((X, Y)), steps=STEPS // 2)
+        print(trained.evaluate(lambda: tf.data.Dataset.from_tensor_slices((X, Y))))
+        for step, labels in enumerate(Y):
+            expect("loss_output_0", step, 3 * labels.sum(), "EVAL")
         print(digest(map(trained.get_variable_value, NAMES)))
 
 
@@ -116,6 +162,9 @@ case("dead_units", classifier, HEALTH, steps=100, bias=-20.0)
 case("unscaled_inputs", classifier, HEALTH, steps=100, scale=200.0)
 case("softmax_before_loss", classifier, HEALTH, steps=100, softmax=True)
 case("non_finite", classifier, HEALTH, steps=20, bad_step=11)
+case("by_hand", tangled, update=by_hand, as_left=("filter", "bias", "gain", "kernel"))
+case("decayed", tangled, update=decayed, as_left=("gain",))
+case("resumed", resumed)
 case("estimator", estimator)
 case("canned", canned)
 

@@ -134,6 +134,68 @@ def by_hand(how):
     run(step, lambda: [weight])
 
 
+def shared():
+    """Each gradient is a sum of three terms, whose order depends on which of them something else still holds."""
+    start()
+    weight, gain = tf.Variable(tf.random.normal([12, 12]), name="w"), tf.Variable(tf.ones([BATCH, 12]), name="gain")
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            hidden = tf.tanh(tf.tanh(x @ weight) @ weight) * (gain * 0.7)
+            loss = tf.reduce_mean(tf.square(hidden - y)) + 0.013 * tf.reduce_sum(tf.square(weight))
+        for variable, gradient in zip((weight, gain), tape.gradient(loss, (weight, gain)), strict=True):
+            variable.assign_sub(0.9 * gradient)
+        return {"loss_output_0": loss}
+
+    run(step, lambda: [weight, gain])
+
+
+def nested(draws):
+    """A function of the script's own, inside the one that XLA compiles. It may draw random numbers."""
+    start()
+    model, optimizer = Net(), keras.optimizers.SGD(0.1)
+    model(X[0])
+    optimizer.build(model.trainable_weights)
+    forward = tf.function(lambda x: model(x + tf.random.normal(x.shape) if draws else x, training=True))
+
+    @tf.function
+    def inner(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(forward(x) - y))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    def step(x, y):
+        before = [weight.numpy() for weight in model.trainable_weights]
+        record = {"loss_output_0": compiled(x, y)}
+        for name, old, new in zip(names(model), before, model.trainable_weights, strict=True):
+            record |= {} if draws else {name: old, f"gradient/{name}": (old - new.numpy()) / 0.1}
+        return record
+
+    compiled = COMPILERS["xla"](inner.python_function if draws else lambda x, y: inner(x, y))
+    run(step, lambda: model.trainable_weights)
+
+
+def unused_loss():
+    """The compiled step never computes its loss."""
+    start()
+    weight = tf.Variable(tf.random.normal([12, 1]), name="w")
+
+    @COMPILERS["xla"]
+    def update(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(x @ weight - y))
+        weight.assign_sub(0.1 * tape.gradient(loss, weight))
+
+    def step(x, y):
+        loss = np.square(x.numpy() @ weight.numpy() - y.numpy()).mean()
+        update(x, y)
+        return {"loss_output_0": loss}
+
+    run(step, lambda: [weight])
+
+
 class Trainable(tf.Module):
     def __init__(self):
         self.weight = tf.Variable(tf.ones([12, 1]), name="w")
@@ -173,6 +235,10 @@ for how in COMPILERS:
     case(f"two_tapes_{how}", two_tapes, how=how)
     case(f"by_hand_{how}", by_hand, how=how)
 case("accumulation", accumulation)
+case("shared", shared)
+case("nested", nested, draws=False)
+case("nested_draws", nested, draws=True)
+case("unused_loss", unused_loss)
 case("saved", saved, HEALTH)
 case("xla_loop", xla_loop, HEALTH)
 

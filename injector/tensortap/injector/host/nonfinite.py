@@ -17,7 +17,7 @@ from tensortap.injector.host.arrays import Array, ArrayOps, is_finite, widened
 from tensortap.injector.host.blame import Verdict, flawed, names
 from tensortap.injector.host.log import Port
 from tensortap.injector.host.models import Layer, Parameter
-from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, SCALE, WEIGHT_ENERGY, Pass, gradients_of
+from tensortap.injector.host.passes import LOSS, SCALE, WEIGHT_ENERGY, Pass, gradients_of
 from tensortap.injector.host.reports import ACTIVATIONS, WEIGHTS, Tensors
 from tensortap.injector.host.rounds import Lane
 from tensortap.injector.incidents import Incident, Place
@@ -113,7 +113,7 @@ class NonFiniteWatch:
 def _has_bad_gradients(new: Pass) -> bool:
     """Gradients that overflow under a loss scale are routine: the update is skipped and the scale lowered."""
     routine = new.may_skip and (new.arrival.number(SCALE) or math.inf) > 1
-    return not (routine or new.is_finite(GRADIENT_ENERGY))
+    return new.has_overflowed and not routine
 
 
 def _batch(activations: Tensors, called: Layer) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from tensortap.core.modes import ModeKeys
 from tensortap.injector.host.arrays import Rows
 from tensortap.injector.host.log import Log, ports_of
 from tensortap.injector.host.models import ByIdentity, Models, Parameter, numbered
-from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, RATE, ROWS, SCALE, WEIGHT_ENERGY
+from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, RATE, ROWS, SCALE, SKIPPED, UPDATES, WEIGHT_ENERGY
 from tensortap.injector.host.receivers import Receivers
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors
 from tensortap.injector.host.rounds import Lane
@@ -52,6 +52,8 @@ class Update:
 
     Attributes:
         scale: The factor that the gradients still carry.
+        updates: How many updates it has made, if it counts them.
+        was_skipped: Gives, after the update, whether it was dropped because the gradients had overflowed.
         state: Gives (variable, key, state variable) for the optimizer's state.
         moves_each_time: False if the optimizer itself accumulates gradients over several calls.
     """
@@ -64,6 +66,8 @@ class Update:
     settings: Callable[[], Mapping[str, Any]] = dict
     state: Callable[[], Iterable[tuple[Any, str, Any]]] = tuple
     moves_each_time: bool = True
+    updates: Any = None
+    was_skipped: Callable[[], Any] = lambda: None
 
 
 class Observer:
@@ -81,8 +85,8 @@ class Observer:
         replica, _ = backend.replica()
         activations = self._activations(log)
         parameters = self.models.parameters([variable for _, variable in pairs])
-        gradients = _gradients(backend, parameters, pairs)
-        if not gradients:
+        gradients, reached = _gradients(backend, parameters, pairs), _reached(parameters, pairs)
+        if not reached:
             return
         # Reading all of an embedding table at each step would cost more than its sparse update.
         checked = [parameter for parameter, gradient in gradients.items() if not isinstance(gradient, Rows)]
@@ -102,7 +106,7 @@ class Observer:
             GRADIENTS: lambda: gradients,
             WEIGHTS: lambda: _weights(backend, _with_frozen(parameters, activations)),
         }
-        receiver = self.receivers.of_backward(frozenset(gradients), replica, log.may_skip)
+        receiver = self.receivers.of_backward(reached, replica, log.may_skip)
         backend.send(Report(receiver, _present(numbers), parts))
 
     def before_update(self, backend: Backend, update: Update, with_tensors: bool = True) -> None:
@@ -126,17 +130,19 @@ class Observer:
                 kind=kind,
                 groups=[_present({"lr": arrival.number(RATE), **settings})],
                 parameters=[parameter.name for parameter in parameters],
+                earlier_updates=int(arrival.number(UPDATES) or 0),
             )
 
-        reached = frozenset(key for key, pair in zip(parameters, update.pairs, strict=True) if pair[0] is not None)
-        receiver = self.receivers.of_update(lane, backend.replica()[0], describe, reached)
-        backend.send(Report(receiver, _present({RATE: update.rate, SCALE: update.scale}), parts))
+        receiver = self.receivers.of_update(lane, backend.replica()[0], describe, _reached(parameters, update.pairs))
+        numbers = {RATE: update.rate, SCALE: update.scale, UPDATES: update.updates}
+        backend.send(Report(receiver, _present(numbers), parts))
 
     def after_update(self, backend: Backend, update: Update) -> None:
         parameters = self.models.parameters([variable for _, variable in update.pairs])
         parts = {WEIGHTS: lambda: _weights(backend, parameters)}
         measures = update.moves_each_time and self.recorder.selection.form(-1).update
-        backend.send(Report(self.receivers.of_result(backend.replica()[1]), {}, parts if measures else {}))
+        receiver = self.receivers.of_result(backend.replica()[1])
+        backend.send(Report(receiver, _present({SKIPPED: update.was_skipped()}), parts if measures else {}))
 
     def forward(self, backend: Backend, log: Log, mode: ModeKeys) -> None:
         activations = self._activations(log)
@@ -210,6 +216,10 @@ def _is_replaced(old: Lane, parameters: frozenset[Parameter]) -> bool:
 
 def _present(numbers: Tensors) -> Tensors:
     return {key: value for key, value in numbers.items() if value is not None}
+
+
+def _reached(parameters: list[Parameter], pairs: Pairs) -> frozenset[Parameter]:
+    return frozenset(key for key, (gradient, _) in zip(parameters, pairs, strict=True) if gradient is not None)
 
 
 def _gradients(backend: Backend, parameters: list[Parameter], pairs: Pairs) -> Tensors:

@@ -15,6 +15,8 @@ from tensortap.injector.recording.selection import Slot
 #: Numbers of a report. The energies are sums of squares: one read of each tensor shows any change, NaN or infinity.
 LOSS, SCALE, RATE, ROWS = "loss", "scale", "rate", "rows"
 GRADIENT_ENERGY, WEIGHT_ENERGY = "gradient energy", "weight energy"
+#: Of an update: how many its optimizer had made before, and whether it dropped this one.
+UPDATES, SKIPPED = "updates", "skipped"
 
 
 @dataclass(eq=False)
@@ -31,6 +33,10 @@ class Pass:
     @property
     def loss_functions(self) -> list[str]:
         return sorted({key[0].info.layer_type for key in self.arrival.numbers if isinstance(key, tuple)})
+
+    @property
+    def has_overflowed(self) -> bool:
+        return not self.is_finite(GRADIENT_ENERGY) or bool(self.arrival.numbers.get(SKIPPED, False))
 
     def is_finite(self, number: str) -> bool:
         return bool(np.isfinite(self.arrival.numbers.get(number, 0.0)).all())
@@ -50,11 +56,11 @@ def gradients_of(arrival: Arrival) -> dict[Parameter, Array]:
 
 
 def add_terms(draft: Draft, arrivals: list[Arrival]) -> None:
-    """A loss function that was called several times gives the mean. Its numbers are under (slot, call)."""
+    """A loss function that was called several times gives the mean. Its numbers are under (slot, call), if known."""
     values: dict[Slot, list[float]] = {}
     for arrival in arrivals:
         for key, value in arrival.numbers.items():
-            if isinstance(key, tuple):
+            if isinstance(key, tuple) and np.size(value):
                 values.setdefault(key[0], []).append(float(value))
     for slot, calls in values.items():
         draft.add_scalar(slot, (sum(calls) / len(calls),), "float32")

@@ -11,7 +11,7 @@ from tensortap.injector.host.arrays import Array, ArrayOps, sample, update_field
 from tensortap.injector.host.last_step import LastStep
 from tensortap.injector.host.models import Models, Parameter, numbered
 from tensortap.injector.host.nonfinite import NonFiniteWatch
-from tensortap.injector.host.passes import GRADIENT_ENERGY, RATE, Pass, add_terms, gradients_of
+from tensortap.injector.host.passes import RATE, Pass, add_terms, gradients_of
 from tensortap.injector.host.probes import Probes
 from tensortap.injector.host.reading import Parts, read_activations, read_weights
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Tensors
@@ -88,7 +88,7 @@ class Training:
         self._passes = [one for one in self._passes if one not in passes]
         current = self.rounds.enter(lane, replica)
         draft, arrivals = current.step.draft, [one.arrival for one in passes]
-        if any(one.may_skip and not one.is_finite(GRADIENT_ENERGY) for one in passes):
+        if any(one.may_skip and one.has_overflowed for one in passes):
             current.step.skipped = (1.0,)
         if losses := [loss for one in passes if (loss := one.loss) is not None]:
             slot = self._objective(lane, passes)

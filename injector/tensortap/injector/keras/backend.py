@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
@@ -16,6 +17,12 @@ class KerasBackend(Backend, Protocol):
     watches_own_loops: bool
 
     def is_watchable(self) -> bool: ...
+
+    def is_compiling(self) -> bool:
+        """Whether XLA will compile what is being traced."""
+
+    def wrapped(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """A step that makes reports, as Keras is to call it."""
 
     def step(self, model: Any, args: tuple[Any, ...]) -> AbstractContextManager[object]:
         """Surrounds one `train_step`, `test_step` or `predict_step`."""

@@ -15,11 +15,13 @@ from jax.experimental import io_callback
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from tensortap.injector.host.arrays import sampled
+from tensortap.injector.host.lifted import TERMS_LEFT_OUT, Lifted
 from tensortap.injector.host.log import Log
 from tensortap.injector.host.models import ByIdentity
-from tensortap.injector.host.reports import Packing, Relay, Report, Tensors
+from tensortap.injector.host.reports import Packing, Relay, Report, Tensors, converted
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.host.summaries import Summary, is_worth_it, reduced, summarized, three_axes
+from tensortap.injector.keras import jax_replay
 from tensortap.injector.patches import patch
 from tensortap.injector.session import Session
 
@@ -32,6 +34,7 @@ class _Backend:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._keras = scope, sys.modules["keras"]
         self._values: ByIdentity[Any] = ByIdentity()
+        self._lifted: Lifted | None = None
 
     def is_watchable(self) -> bool:
         return True
@@ -75,22 +78,43 @@ class _Backend:
         return jnp.asarray(len(tensor)) if tensor.ndim else None
 
     def energies(self, tensors: Sequence[Any]) -> Any:
-        return jnp.stack([jnp.sum(jnp.square(tensor.astype(jnp.float32))) for tensor in tensors])
+        return () if self.is_compiling() else jax_replay.energies(tensors)
 
     def send(self, report: Report) -> None:
-        if not _is_on_host():
-            report = summarized(report, _summary)
-        relay = Relay(report)
-        packing, numbers = Packing.of(report.numbers)
+        if self._lifted is None:
+            _summarized(report).deliver(lambda tensors: converted(tensors, np.array))
+        else:
+            self._lifted.add(report)
 
-        def open_relay(*arrays: Any) -> Any:
-            return np.array([0, *relay.open(packing.restore(_copies(arrays)))], np.int32)
+    def is_compiling(self) -> bool:
+        return self._lifted is not None
 
-        tickets = io_callback(
-            open_relay, jax.ShapeDtypeStruct((1 + len(report.parts),), np.int32), *numbers, ordered=True
-        )
-        for index, (name, part) in enumerate(report.parts.items(), 1):
-            _send_part(relay, tickets[index], name, part)
+    def wrapped(self, step: Function) -> Function:
+        @functools.wraps(step, updated=())
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            if self.is_compiling() or not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
+                return step(*args, **kwargs)
+            self._lifted = lifted = Lifted()
+            try:
+                traced = jax_replay.Traced(lambda: step(*args, **kwargs), lifted)
+            finally:
+                self._lifted = None
+            self._scope.guard("compiled steps", self._send_all, traced)
+            return traced.result
+
+        return compiled
+
+    def _send_all(self, traced: jax_replay.Traced) -> None:
+        if traced.terms_left_out:
+            self._scope.observer.recorder.gap(*TERMS_LEFT_OUT)
+        if traced.has_effects:
+            self._scope.observer.recorder.gap(
+                "The activations and gradients of a compiled step",
+                "It calls back into Python, which a replay would do again, and taking them from the step itself would "
+                "change its rounding.",
+            )
+        for report in traced.reports():
+            _send(_summarized(report))
 
     def value_and_grad(self, original: Function) -> Function:
         @functools.wraps(original)
@@ -137,6 +161,22 @@ def make(session: Session, scope: Scope, undo: ExitStack) -> _Backend:
     backend = _Backend(scope)
     patch(undo, jax, "value_and_grad", backend.value_and_grad)
     return backend
+
+
+def _summarized(report: Report) -> Report:
+    return report if _is_on_host() else summarized(report, _summary)
+
+
+def _send(report: Report) -> None:
+    relay = Relay(report)
+    packing, numbers = Packing.of(report.numbers)
+
+    def open_relay(*arrays: Any) -> Any:
+        return np.array([0, *relay.open(packing.restore(_copies(arrays)))], np.int32)
+
+    tickets = io_callback(open_relay, jax.ShapeDtypeStruct((1 + len(report.parts),), np.int32), *numbers, ordered=True)
+    for index, (name, part) in enumerate(report.parts.items(), 1):
+        _send_part(relay, tickets[index], name, part)
 
 
 def _send_part(relay: Relay, ticket: Any, name: str, part: Callable[[], Tensors]) -> None:

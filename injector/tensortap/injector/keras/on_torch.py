@@ -35,6 +35,12 @@ class _Backend:
         compiled = bool(getattr(model, "_jit_compile", False) and not model.run_eagerly)
         return "torch.compile compiles the whole step, and watching Keras inside it would break its graph." * compiled
 
+    def is_compiling(self) -> bool:
+        return False
+
+    def wrapped(self, step: Function) -> Function:
+        return step
+
     def step(self, model: Any, args: tuple[Any, ...]) -> AbstractContextManager[object]:
         return self._alone()
 

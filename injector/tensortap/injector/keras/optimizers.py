@@ -69,7 +69,8 @@ class Optimizers:
             update = scope.guard(_PART, within, *before, self._before, optimizer, pairs)
             result = self._unwatched(lambda: original(optimizer, optimizer_variables, grads, trainable_variables))
             if update is not None:
-                scope.guard(_PART, within, trained, result[0], scope.observer.after_update, self._backend, update)
+                after = before[0], [*result[0], *result[1]]
+                scope.guard(_PART, within, *after, scope.observer.after_update, self._backend, update)
             return result
 
         return stateless_apply
@@ -97,7 +98,10 @@ class Optimizers:
             settings=lambda: _settings(inner),
             state=lambda: _state(inner, pairs),
             moves_each_time=not getattr(inner, "gradient_accumulation_steps", None),
+            updates=self._value(_count(inner)),
         )
+        if inner is not optimizer and backend.is_compiling():
+            update.was_skipped = functools.partial(self._was_skipped, optimizer, self._scale(optimizer))
         if not backend.watches_own_loops:
             log = scope.thread.logs[-1] if scope.thread.logs else Log(backend.context())
             scope.observer.backward(backend, log, log.loss, pairs)
@@ -135,10 +139,17 @@ class Optimizers:
                 log.scale, log.unscaled = scale, self._backend.mean(self._backend.tensor(loss))
                 log.may_skip = hasattr(optimizer, "inner_optimizer") and getattr(optimizer, "dynamic", True)
 
+    def _was_skipped(self, optimizer: Any, earlier_scale: Any) -> Any:
+        """The count of sound steps starts again after an overflow, and when the scale is raised."""
+        counts = (getattr(optimizer, name, None) for name in ("step_counter", "dynamic_counter"))
+        if (count := next((count for count in counts if count is not None), None)) is None:
+            return None
+        return (self._value(count) <= 0) & (self._scale(optimizer) <= earlier_scale)
+
     def _scale(self, optimizer: Any) -> Any:
         for name in ("loss_scale", "dynamic_scale", "initial_scale", "loss_scale_factor"):
             if (scale := getattr(optimizer, name, None)) is not None:
-                return self._value(scale)
+                return self._value(np.float32(scale) if isinstance(scale, int | float) else scale)
         return None
 
     def _value(self, value: Any) -> Any:
@@ -159,7 +170,12 @@ def _rate(optimizer: Any) -> Any:
         return rate
     if not hasattr(rate, "get_config"):
         return None
-    return rate(own["_iterations"] if own.get("_iterations") is not None else optimizer.iterations)
+    return rate(optimizer.iterations if (count := _count(optimizer)) is None else count)
+
+
+def _count(optimizer: Any) -> Any:
+    """The variable itself. The oldest optimizers make it when they are first asked for `iterations`."""
+    return vars(optimizer).get("_iterations")
 
 
 def _settings(optimizer: Any) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class Steps:
             with logged(args):
                 return original(*args, **kwargs)
 
-        return step
+        return self._backend.wrapped(step)
 
     @contextmanager
     def _logged(self, model: Any, mode: str, args: tuple[Any, ...]) -> Iterator[None]:

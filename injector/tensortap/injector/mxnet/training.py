@@ -101,6 +101,7 @@ class Training:
             rate=np.asarray(_rate(optimizer)),
             settings=lambda: {name: vars(optimizer)[key] for key, name in _SETTINGS.items() if key in vars(optimizer)},
             state=lambda: _state(trainer),
+            updates=np.asarray(optimizer.num_update),
         )
         self._scope.observer.before_update(self._backend, update)
         return update

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,9 +14,10 @@ from tensorflow.python.saved_model import save_context
 
 from tensortap.injector.host.arrays import Rows
 from tensortap.injector.host.reports import Report, converted
-from tensortap.injector.host.scope import Scope
+from tensortap.injector.host.scope import Result, Scope
 from tensortap.injector.host.summaries import summarized
-from tensortap.injector.tensorflow import graphs, recompute, summaries, xla
+from tensortap.injector.tensorflow import graphs, summaries, xla
+from tensortap.injector.tensorflow.operations import energy, factors
 
 
 class TensorFlowBackend:
@@ -57,13 +58,18 @@ class TensorFlowBackend:
         return tf.shape(tensor)[0] if tensor.shape.rank else None
 
     def energies(self, tensors: Sequence[Any]) -> Any:
-        if not (tf.executing_eagerly() or xla.is_compiling()):
-            tensors = [operand for tensor in tensors for operand in recompute.operands(tensor)]
+        if not tf.executing_eagerly():
+            if xla.is_compiling():  # they are taken when the step has run
+                return ()
+            tensors = [factor for tensor in tensors for factor in factors(tensor)]
         with record.stop_recording():
-            return tf.stack([tf.nn.l2_loss(x if x.dtype == tf.float32 else tf.cast(x, tf.float32)) for x in tensors])
+            return tf.stack([energy(tensor) for tensor in tensors])
 
     def gap(self, what: str, reason: str) -> None:
         self._scope.observer.recorder.gap(what, reason)
+
+    def guard(self, part: str, work: Callable[..., Result], *args: Any) -> Result | None:
+        return self._scope.guard(part, work, *args)
 
     def send(self, report: Report) -> None:
         with record.stop_recording():
@@ -73,7 +79,7 @@ class TensorFlowBackend:
                 self.gap("Steps inside tf.vectorized_map", "A callback there would stop it from being vectorized.")
             elif not xla.is_compiling():
                 graphs.send(self._summarized(graphs.leaving_fusions_alone(report)))
-            elif not xla.lift(report):
+            elif not xla.lift(report, self):
                 self.gap("Steps inside a loop or a branch that XLA compiles", "Their tensors cannot leave it.")
 
     def _summarized(self, report: Report) -> Report:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 
-from tensortap.injector.host.reports import Report
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.session import Session
 from tensortap.injector.tensorflow import sessions, tapes, xla
@@ -17,12 +15,7 @@ def attach(session: Session) -> ExitStack:
         scope = Scope.of(session, undo)
         scope.locate = rank_and_size
         backend = TensorFlowBackend(scope)
-
-        def send(reports: Callable[[], list[Report]]) -> None:
-            for report in reports():
-                backend.send(report)
-
-        xla.install(undo, lambda reports: scope.guard("compiled steps", send, reports))
+        xla.install()
         tapes.install(undo, scope, backend)
         sessions.install(undo, scope)
         return undo.pop_all()

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, Packing, Relay, Report, Tensors, converted
-from tensortap.injector.tensorflow.recompute import Recomputer, may_be_fused, may_be_reordered
+from tensortap.injector.tensorflow.recompute import Recomputer, is_product, is_repeatable
 
 #: The attribute of a graph that holds the end of its latest report.
 _LATEST = "_tensortap_latest"
@@ -26,14 +26,12 @@ def to_array(value: Any) -> Any:
 def leaving_fusions_alone(report: Report) -> Report:
     graph, parts = tf.compat.v1.get_default_graph(), dict(report.parts)
 
-    def recomputed(name: str, may_vanish: Callable[[Any], bool]) -> None:
-        parts[name] = lambda: converted(report.parts[name](), Recomputer(graph, may_vanish).copy)
+    def recomputed(name: str, is_copied: Callable[[Any], bool]) -> None:
+        if name in parts:
+            parts[name] = lambda: converted(report.parts[name](), Recomputer(graph, is_copied).copy)
 
-    if GRADIENTS in parts:
-        recomputed(GRADIENTS, may_be_reordered)
-    if ACTIVATIONS in parts:
-        _, results = Packing.of(report.parts[GRADIENTS if GRADIENTS in parts else ACTIVATIONS]())
-        recomputed(ACTIVATIONS, may_be_fused(results))
+    recomputed(GRADIENTS, is_product)
+    recomputed(ACTIVATIONS, is_repeatable)
     return Report(report.receiver, report.numbers, parts)
 
 

@@ -1,8 +1,8 @@
-"""Walking a graph that runs in a session."""
+"""Walking and copying the operations of a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import tensorflow as tf
@@ -33,3 +33,35 @@ def source(tensor: Any) -> Any:
 def readers(tensor: Any) -> list[Any]:
     """The operations that use its values."""
     return [reader for reader in tensor.consumers() if reader.type not in READS_NO_VALUES]
+
+
+def behind_identities(tensor: Any) -> Any:
+    while tensor.op.type in ("Identity", "IdentityN"):
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor
+
+
+def factors(tensor: Any, depth: int = 0) -> Iterator[Any]:
+    """The tensor or, if it is a product, what it is made of. Short of overflow, it is finite if they are."""
+    if not tf.is_symbolic_tensor(tensor) or depth > 3 or (product := behind_identities(tensor).op).type != "Mul":
+        yield tensor
+    else:
+        for operand in product.inputs:
+            yield from factors(operand, depth + 1)
+
+
+def copy_of(operation: Any, inputs: list[Any]) -> Any:
+    """In the default graph. Of the attributes that begin with an underscore, only one says what the operation does."""
+    attributes = {
+        name: value
+        for name, value in operation.node_def.attr.items()
+        if not name.startswith("_") or name == "_read_only_resource_inputs"
+    }
+    with tf.device(operation.device or None):
+        return tf.compat.v1.get_default_graph()._create_op_internal(
+            operation.type, inputs, [output.dtype for output in operation.outputs], attrs=attributes
+        )
+
+
+def energy(tensor: Any) -> Any:
+    return tf.nn.l2_loss(tensor if tensor.dtype == tf.float32 else tf.cast(tensor, tf.float32))

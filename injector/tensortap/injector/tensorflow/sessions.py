@@ -25,12 +25,15 @@ from tensortap.injector.host.observer import Update
 from tensortap.injector.host.reports import ACTIVATIONS, STATE, WEIGHTS, Report
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.patches import patch
-from tensortap.injector.tensorflow.train_ops import Gradients, TrainOp, evaluated_losses, train_ops
+from tensortap.injector.tensorflow.operations import source
+from tensortap.injector.tensorflow.train_ops import Gradients, TrainOp, evaluated_losses, is_evaluation, train_ops
 
 Function = Callable[..., Any]
 _PART = "sessions"
 #: The attribute of a graph that holds its `_Graph`, which refers to the graph and so cannot be kept anywhere else.
 _KEPT = "_tensortap"
+#: Stands for a gradient that there is, but that was not fetched.
+_LEFT_OUT = object()
 
 
 def install(undo: ExitStack, scope: Scope) -> None:
@@ -65,6 +68,8 @@ class _Fetched:
         return 0, 1
 
     def tensor(self, value: Any) -> Any:
+        if value is _LEFT_OUT:
+            return None
         return Rows(*value) if isinstance(value, list) else np.asarray(value)
 
     def read(self, variable: Any) -> Any:
@@ -99,8 +104,7 @@ class _Sessions:
             if not graph.building_function:
                 pairs = list(zip(gradients, xs if isinstance(xs, list | tuple) else [xs], strict=False))
                 losses = list(ys) if isinstance(ys, list | tuple) else [ys]
-                setattr(graph, _KEPT, kept := getattr(graph, _KEPT, None) or _Graph())
-                kept.gradients.append(Gradients(losses, pairs))
+                _kept(graph).gradients.append(Gradients(losses, pairs))
             return gradients
 
         return _GradientsHelper
@@ -113,7 +117,7 @@ class _Sessions:
             def fetch(*more: Any) -> Any:
                 return original(session, [fetches, *more], feed_dict, *args, **kwargs)
 
-            kept = getattr(session.graph, _KEPT, None)
+            kept = _kept(session.graph) if is_evaluation(session.graph) else getattr(session.graph, _KEPT, None)
             plan = kept and scope.guard(_PART, _plan, session.graph, kept, fetches, feed_dict)
             if plan and plan.updates:
                 return self._train(plan.updates, fetch, functools.partial(original, session))
@@ -122,9 +126,6 @@ class _Sessions:
                 log = Log(None, loss=_total(losses))
                 scope.guard(_PART, scope.observer.forward, _Fetched(dict), log, ModeKeys.EVAL)
                 return result
-            if _evaluates_an_estimator(session.graph):
-                reason = "An Estimator evaluates in a graph of its own, in which the loss cannot be told from the rest."
-                scope.observer.recorder.gap("Evaluation", reason)
             return original(session, fetches, feed_dict, *args, **kwargs)
 
         return run
@@ -139,6 +140,8 @@ class _Sessions:
         def due() -> dict[Named, Any]:
             parts = scope.observer.receivers.run(scope.observer.receivers.training.parts_due, None, 0) or ()
             slots = [slot for one in updates for _, _, slot in one.state] if STATE in parts else []
+            if not scope.observer.recorder.steps_begun(ModeKeys.TRAIN):
+                slots += updates[0].counter
             return values_of(weights + slots if WEIGHTS in parts else slots)
 
         weights = [variable for one in updates for variable in one.variables]
@@ -158,13 +161,34 @@ class _Sessions:
                 "A session's graph has no layers, so only its dense and convolution operations are followed.",
             )
         variables = list(map(self._variable, train_op.variables))
-        pairs = list(zip(values["gradients"], variables, strict=True))
+        pairs = list(zip(self._gradients(train_op, values["factors"], before), variables, strict=True))
         optimizer = self._named(" ".join([train_op.kind, *(variable.name for variable in variables)]), ())
         update = Update(optimizer, train_op.kind, pairs, next(iter(values["rate"]), None))
+        update.updates = next((before.read(self._variable(counter)) for counter in train_op.counter), None)
         update.state = lambda: [(self._variable(v), key, self._variable(slot)) for v, key, slot in train_op.state]
         observer.backward(before, log, _total(values["losses"]) if values["losses"] else None, pairs)
         observer.before_update(before, update)
         observer.after_update(after, update)
+
+    def _gradients(self, train_op: TrainOp, factors: list[Any], before: _Fetched) -> list[Any]:
+        """A weight that is fetched with its update may come back updated, so one that was read before is preferred."""
+        fetched = {x.name: value for x, value in zip(train_op.fetches["factors"], factors, strict=True)}
+        weights = {variable.op: self._variable(variable) for variable in train_op.variables}
+
+        def factor(tensor: Any) -> Any:
+            earlier = before.read(weights[op]) if (op := source(tensor)) in weights else None
+            return fetched[tensor.name] if earlier is None else earlier
+
+        def gradient(products: list[list[Any]]) -> Any:
+            if not all(products):
+                reason = "The script adds to these sums, and fetching them would change the order of that addition."
+                self._scope.observer.recorder.gap("Some gradients", reason)
+                return _LEFT_OUT
+            parts = [functools.reduce(np.multiply, map(factor, product)) for product in products]
+            return parts if len(parts) > 1 else parts[0]
+
+        with np.errstate(all="ignore"):
+            return list(map(gradient, train_op.gradients))
 
     def _log(self, train_op: TrainOp, inputs: Any, layers: Any, outputs: Any, terms: Mapping[str, Any]) -> Log:
         log, known = Log(None), len(self._layers)
@@ -195,6 +219,13 @@ class _Sessions:
         return self._names.get(key) or self._names.setdefault(key, Named(*key))
 
 
+def _kept(graph: Any) -> _Graph:
+    if not hasattr(graph, _KEPT):
+        setattr(graph, _KEPT, _Graph())
+    kept: _Graph = getattr(graph, _KEPT)
+    return kept
+
+
 def _plan(graph: Any, kept: _Graph, fetches: Any, feeds: Any) -> _Run:
     run = frozenset(elements(graph, fetches)), frozenset(elements(graph, list(feeds or ())))
     if run not in kept.runs:
@@ -205,10 +236,6 @@ def _plan(graph: Any, kept: _Graph, fetches: Any, feeds: Any) -> _Run:
 
 def _total(losses: list[Any]) -> Any:
     return np.asarray(sum(np.sum(part) for part in losses))
-
-
-def _evaluates_an_estimator(graph: Any) -> bool:
-    return bool(graph.get_collection(tf.compat.v1.GraphKeys.EVAL_STEP))
 
 
 def elements(graph: Any, item: Any) -> Iterator[Any]:

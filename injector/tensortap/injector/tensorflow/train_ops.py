@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tensortap.injector.tensorflow.graph_layers import Network, network_of
-from tensortap.injector.tensorflow.operations import needed, source
+from tensortap.injector.tensorflow.operations import behind_identities, factors, needed, readers, source
 
 _WRITES = re.compile(r"Apply|Assign|Scatter(?!Nd$)")
 _OPTIMIZER = re.compile(r"Apply(\w+)")
+_SUMS = {"Add", "AddV2", "AddN"}
+_SUM_OF_A_MEAN = re.compile(r"mean(_\d+)?/Sum")
 
 
 class Gradients(NamedTuple):
@@ -23,22 +25,26 @@ class Gradients(NamedTuple):
 
 
 class TrainOp(NamedTuple):
-    """`fetches` has lists of `gradients`, one for each variable, of `losses`, and of at most one `rate`.
+    """`fetches` has lists of the `factors` of the gradients, of `losses`, and of at most one `rate`.
 
-    `state` has (variable, key, slot) for the optimizer's slots.
+    `gradients` has for each variable the factors of its gradient, or of the indices and values of a sparse one.
+    `state` has (variable, key, slot) for the optimizer's slots, and `counter` the global step if the run advances it.
     """
 
     kind: str
     variables: list[Any]
+    gradients: list[list[list[Any]]]
     fetches: dict[str, list[Any]]
     network: Network
     state: list[tuple[Any, str, Any]]
+    counter: list[Any]
 
 
 def train_ops(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Set[Any]) -> list[TrainOp]:
     running = needed(fetches, fed)
     variables = {v.op: v for v in graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)}
     writes = {source(op.inputs[0]): op for op in running if op.inputs and _WRITES.search(op.type)}
+    counter = [step for step in graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_STEP)[:1] if step.op in writes]
     found = []
     for gradients in known:
         pairs = []
@@ -47,26 +53,31 @@ def train_ops(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Se
             parts = [gradient.indices, gradient.values] if isinstance(gradient, tf.IndexedSlices) else [gradient]
             if gradient is None or variable is None or variable.op not in writes:
                 continue
-            if parts[-1].op in running and cost_nothing(graph, parts, running, fed):
-                pairs.append((parts if len(parts) > 1 else gradient, variable))
+            products = [_safe_factors(part, running) for part in parts]
+            if parts[-1].op in running and cost_nothing(graph, tf.nest.flatten(products), running, fed):
+                pairs.append((products, variable))
         if pairs:
             appliers = [op for _, variable in pairs if _OPTIMIZER.search((op := writes[variable.op]).type)]
             rates = [rate for op in appliers[:1] for rate in _rates(op)]
-            wanted = {"gradients": [gradient for gradient, _ in pairs], "losses": gradients.losses, "rate": rates}
+            made, trained = [products for products, _ in pairs], [variable for _, variable in pairs]
+            wanted = {"factors": tf.nest.flatten(made), "losses": gradients.losses, "rate": rates}
             for name in ("losses", "rate"):
                 wanted[name] = wanted[name] if cost_nothing(graph, wanted[name], running, fed) else []
             kind = appliers[0].type.partition("Apply")[2] if appliers else ""
-            trained = [variable for _, variable in pairs]
             network = network_of(gradients.losses, {v.op: v for v in trained}, running, fed)
             written = {*writes, *(source(tensor) for op in appliers for tensor in op.inputs)}
             slots = [variables[op] for op in written if op in variables]
-            found.append(TrainOp(kind, trained, wanted, network, _state(trained, slots)))
+            found.append(TrainOp(kind, trained, made, wanted, network, _state(trained, slots), counter))
     return found
 
 
 def evaluated_losses(graph: Any, known: Sequence[Gradients], fetches: Set[Any], fed: Set[Any]) -> list[Any]:
     """A loss that the graph can train on, if this run computes it and none of its gradients."""
     running = needed(fetches, fed)
+    if is_evaluation(graph):
+        # The last thing that an Estimator adds to the script's metrics is the mean of its loss.
+        sums = [op for op in running if _SUM_OF_A_MEAN.fullmatch(op.name) and graph.is_fetchable(op)]
+        return [op.outputs[0] for op in sorted(sums, key=lambda op: op._id)[-1:]]
     for gradients in known:
         trains = any(
             isinstance(wrt, tf.Variable) or "Var" in getattr(source(wrt), "type", "") for _, wrt in gradients.pairs
@@ -76,6 +87,28 @@ def evaluated_losses(graph: Any, known: Sequence[Gradients], fetches: Set[Any], 
         if trains and computed and not backward and cost_nothing(graph, gradients.losses, running, fed):
             return gradients.losses
     return []
+
+
+def is_evaluation(graph: Any) -> bool:
+    """An Estimator evaluates in a graph of its own, which has no gradients."""
+    return bool(graph.get_collection(tf.compat.v1.GraphKeys.EVAL_STEP))
+
+
+def _safe_factors(gradient: Any, running: Set[Any]) -> list[Any]:
+    """Chains of products or of sums are reordered unless a link of them is fetched, which changes the rounding.
+
+    A product can be worked out from its factors. A sum cannot, since its order depends on which terms are fetched.
+    """
+    users = [user.type for user in _users(gradient, running)]
+    if behind_identities(gradient).op.type in _SUMS and len(users) == 1 and users[0] in _SUMS:
+        return []
+    return list(factors(gradient)) if "Mul" in users else [gradient]
+
+
+def _users(tensor: Any, running: Set[Any]) -> Iterator[Any]:
+    for reader in readers(tensor):
+        if reader in running:
+            yield from _users(reader.outputs[0], running) if reader.type == "Identity" else [reader]
 
 
 def _state(trained: list[Any], written: list[Any]) -> list[tuple[Any, str, Any]]:

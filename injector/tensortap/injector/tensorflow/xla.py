@@ -1,125 +1,173 @@
 """Getting reports out of a function that XLA compiles, where there can be no callback.
 
-Such a function returns the reports' tensors beside its own result, and its caller takes them off again. A function that
-makes no report is left exactly as it is.
+Such a function returns a few tensors beside its own result, and its caller takes them off again and sends the reports.
+A function that makes no report is left exactly as it is.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import threading
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
-from tensortap.injector.host.reports import Packing, Receiver, Report, Tensors
+from tensortap.injector.host.lifted import TERMS_LEFT_OUT, Lifted
+from tensortap.injector.host.passes import GRADIENT_ENERGY
+from tensortap.injector.host.reports import Report
 from tensortap.injector.patches import patch
+from tensortap.injector.tensorflow.replay import Known, Plan
 
-Sender = Callable[[Callable[[], list[Report]]], None]
-_RESULT, _NUMBERS = "tensortap result", ""
+Result = TypeVar("Result")
+_PART = "compiled steps"
+#: The attribute of a graph that holds its plan, and what sends its reports.
+_PLAN = "_tensortap_plan"
 
 
-class _Layout(NamedTuple):
-    """The tensors are under (number of the report, name of the part, key)."""
+class Sender(Protocol):
+    def send(self, report: Report) -> None: ...
 
-    receivers: list[tuple[Receiver, list[str]]]
-    packing: Packing
+    def gap(self, what: str, reason: str) -> None: ...
+
+    def guard(self, part: str, work: Callable[..., Result], *args: Any) -> Result | None: ...
+
+
+@dataclass
+class _Trace:
+    graph: Any
+    is_compiled: bool
+    lifted: Lifted = field(default_factory=Lifted)
+    sender: Sender | None = None
 
 
 class _Traces(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[Any, list[tuple[Receiver, dict[str, Tensors]]]]] = []
+        self.open: list[_Trace] = []
+
+    @property
+    def compiled(self) -> bool:
+        return any(trace.is_compiled for trace in self.open)
 
 
 _traces = _Traces()
-_layouts: dict[str, _Layout] = {}
-_numbers = itertools.count()
-_senders: list[Sender] = []
+
+
+class _Inlined:
+    """The plan of a function within one that is compiled. It returns everything, and XLA drops what is unused."""
+
+    def __init__(self, lifted: Lifted) -> None:
+        self._lifted = lifted
+        self.returned = [lifted.numbers, [tensors for _, tensors in lifted.parts]]
+
+    def before(self, arguments: Sequence[Any]) -> Known:
+        return {}
+
+    def reports(self, known: Known, returned: Sequence[Any]) -> list[Report]:
+        numbers, parts = returned
+        return self._lifted.reports(numbers, [part.copy for part in parts], {GRADIENT_ENERGY: tf.zeros([0])})
 
 
 def is_compiling() -> bool:
-    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+    return bool(GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
-def lift(report: Report) -> bool:
-    """Adds a report to what the function being traced returns. False if it comes from a loop or a branch of it."""
-    if not _traces.open or _traces.open[-1][0] is not tf.compat.v1.get_default_graph():
+def lift(report: Report, sender: Sender) -> bool:
+    """Adds a report to those of the function being traced. False if it comes from a loop or a branch of it."""
+    if not _traces.open or (trace := _traces.open[-1]).graph is not tf.compat.v1.get_default_graph():
         return False
-    parts = {name: part() for name, part in report.parts.items()}
-    _traces.open[-1][1].append((report.receiver, {_NUMBERS: report.numbers, **parts}))
+    trace.lifted.add(report)
+    trace.sender = sender
     return True
 
 
-def install(undo: ExitStack, send: Sender) -> None:
-    def tracing_options(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            options = original(*args, **kwargs)
-            options.python_function = _returning_reports(options.python_function)
-            return options
-
-        return generate
-
-    def call(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
-            if type(result) is not dict or _RESULT not in result:
-                return result
-            for send in _senders:
-                send(lambda: _reports_in(result))
-            return result[_RESULT]
-
-        return __call__
-
-    # These two are never undone: a function that has been traced still returns our tensors in an exit handler.
-    for owner in (Function, ConcreteFunction):
-        patch(ExitStack(), owner, "__call__", call)
-    _senders.append(send)
-    undo.callback(_senders.remove, send)
-    patch(undo, Function, "_generate_tracing_options", tracing_options)
+@functools.cache
+def install() -> None:
+    """For good: a function that has been traced still returns our tensors in an exit handler."""
+    patch(ExitStack(), Function, "_generate_tracing_options", _making_plans)
+    patch(ExitStack(), ConcreteFunction, "_call_flat", _following_plans)
 
 
-def _returning_reports(function: Callable[..., Any]) -> Any:
+def _making_plans(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        options = original(self, *args, **kwargs)
+        options.python_function = _planned(options.python_function, bool(self._jit_compile))
+        return options
+
+    return generate
+
+
+def _planned(function: Callable[..., Any], is_compiled: bool) -> Any:
     def traced(*args: Any, **kwargs: Any) -> Any:
-        graph = tf.compat.v1.get_default_graph()
-        _traces.open.append((graph, []))
+        _traces.open.append(trace := _Trace(tf.compat.v1.get_default_graph(), is_compiled))
         try:
             result = function(*args, **kwargs)
         finally:
-            _, reports = _traces.open.pop()
-        if not reports:
+            _traces.open.pop()
+        if trace.sender is None or (plan := trace.sender.guard(_PART, _plan, trace, trace.sender, result)) is None:
             return result
-        packing, tensors = Packing.of(
-            {
-                (number, name, key): tensor
-                for number, (_, parts) in enumerate(reports)
-                for name, part in parts.items()
-                for key, tensor in part.items()
-            }
-        )
-        label = f"tensortap {next(_numbers)}"
-        _layouts[label] = _Layout([(receiver, list(parts)) for receiver, parts in reports], packing)
-        weakref.finalize(graph, _layouts.pop, label).atexit = False
-        return {_RESULT: result, label: tensors}
+        setattr(trace.graph, _PLAN, (plan, trace.sender))
+        return result, plan.returned
 
     return tf.__internal__.decorator.make_decorator(function, traced)
 
 
-def _reports_in(result: dict[str, Any]) -> list[Report]:
-    (label,) = result.keys() - {_RESULT}
-    receivers, packing = _layouts[label]
-    parts: list[dict[str, Tensors]] = [{name: {} for name in names} for _, names in receivers]
-    for (number, name, key), tensor in packing.restore(result[label]).items():
-        parts[number][name][key] = tensor
-    return [
-        Report(receiver, own.pop(_NUMBERS), {name: part.copy for name, part in own.items()})
-        for (receiver, _), own in zip(receivers, parts, strict=True)
-    ]
+def _plan(trace: _Trace, sender: Sender, result: Any) -> Plan | _Inlined:
+    if _traces.compiled:
+        return _Inlined(trace.lifted)
+    plan = Plan(trace.graph, trace.lifted, result)
+    if plan.terms_left_out:
+        sender.gap(*TERMS_LEFT_OUT)
+    if plan.left_out:
+        sender.gap(
+            f"The {' and '.join(sorted(plan.left_out))} of a step that XLA compiles",
+            "It draws random numbers inside a loop, a branch or a function, so it cannot be replayed, and taking "
+            "them from the step itself would change its rounding. Keras 3's seed generators can be replayed.",
+        )
+    return plan
+
+
+def _following_plans(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def _call_flat(self: Any, /, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        if not hasattr(self.graph, _PLAN):
+            return original(self, tensor_inputs, captured_inputs)
+        plan, sender = getattr(self.graph, _PLAN)
+        if _traces.compiled and isinstance(plan, Plan):  # a replay needs variables of its own, which XLA cannot make
+            reason = "It was first called by itself, and then from another function that XLA compiles."
+            sender.guard(_PART, sender.gap, "Some steps that XLA compiles", reason)
+            return original(self, tensor_inputs, captured_inputs)[0]
+
+        def report() -> None:
+            for one in plan.reports(known, returned):
+                sender.send(one)
+
+        with _as_the_caller():
+            known = sender.guard(_PART, plan.before, [*tensor_inputs, *captured_inputs])
+        result, returned = original(self, tensor_inputs, captured_inputs)
+        with _as_the_caller():
+            sender.guard(_PART, report)
+        return result
+
+    return _call_flat
+
+
+@contextmanager
+def _as_the_caller() -> Iterator[None]:
+    """While a function that is to be compiled is called, TensorFlow marks the caller's graph as compiled too."""
+    graph = tf.compat.v1.get_default_graph()
+    marked = graph._get_control_flow_context()
+    if marked is not None and marked.IsXLAContext() and not _traces.compiled:
+        graph._set_control_flow_context(marked.outer_context)
+    try:
+        with record.stop_recording():
+            yield
+    finally:
+        graph._set_control_flow_context(marked)

@@ -33,7 +33,7 @@ class Fitted:
         """Keras traces its steps again only if they lack one of these parts."""
         if parts <= self._parts:
             return
-        tracing.install(backend)
+        tracing.install()
         tracing.watch_layers_of(model)
         for mode in _STEPS:
             if not self._parts:  # on the instance, since a subclass may have steps of its own

@@ -57,7 +57,7 @@ class KerasHook(TensorFlowHook, tf.keras.callbacks.Callback):  # type: ignore[mi
             raise SMDebugTypeError(f"wrap_tape takes a tf.GradientTape, not a {type(tape).__name__}.")
         self._mode = ModeKeys.TRAIN
         if self._take_over() and backend.is_watchable() and not backend.replica()[0]:
-            tracing.install(backend)
+            tracing.install()
             tracing.tapes.put(tape, Trace(self._names, lambda: None, tracing.context(), self._taped, self._enter_tape))
         return tape
 

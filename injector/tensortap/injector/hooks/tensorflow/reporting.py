@@ -14,6 +14,7 @@ from tensortap.injector.hooks.entries import Entry
 from tensortap.injector.hooks.journal import Journal
 from tensortap.injector.hooks.tensorflow import tracing
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors
+from tensortap.injector.host.scope import Result
 from tensortap.injector.tensorflow.backend import TensorFlowBackend
 
 KINDS = {
@@ -33,6 +34,9 @@ class _Backend(TensorFlowBackend):
     def gap(self, what: str, reason: str) -> None:
         if (hook := current_hook()) is not None:
             hook._warn(what, reason)
+
+    def guard(self, part: str, work: Callable[..., Result], *args: Any) -> Result:
+        return work(*args)
 
 
 backend = _Backend()
@@ -70,5 +74,5 @@ def with_value(value: Any, use: Callable[[Any], None]) -> None:
     if not tf.is_symbolic_tensor(value):
         use(value)
     elif backend.is_watchable() and not backend.replica()[0]:
-        tracing.install(backend)
+        tracing.install()
         backend.send(Report(tracing.Listener(lambda _: (), lambda came: use(came.numbers[0])), {0: value}))

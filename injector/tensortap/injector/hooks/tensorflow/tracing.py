@@ -16,10 +16,9 @@ from tensorflow.python.eager import record
 from tensortap.core.kinds import Kind
 from tensortap.injector.hooks.tensorflow.names import ModelNames
 from tensortap.injector.host.models import ByIdentity
-from tensortap.injector.host.reports import Arrival, Report, Tensors
+from tensortap.injector.host.reports import Arrival, Tensors
 from tensortap.injector.patches import patch
 from tensortap.injector.tensorflow import xla
-from tensortap.injector.tensorflow.backend import TensorFlowBackend
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -78,16 +77,10 @@ def watch_layers_of(model: Any) -> None:
 
 
 @functools.cache
-def install(backend: TensorFlowBackend) -> None:
+def install() -> None:
     """For good, since a function that has been traced goes on reporting."""
-
-    def send(reports: Callable[[], list[Report]]) -> None:
-        for report in reports():
-            if isinstance(report.receiver, Listener):
-                backend.send(report)
-
     undo = ExitStack()
-    xla.install(undo, send)
+    xla.install()
     patch(undo, tf.GradientTape, "_push_tape", _push_tape)
     patch(undo, tf.GradientTape, "_pop_tape", _pop_tape)
     patch(undo, tf.GradientTape, "gradient", _gradient)

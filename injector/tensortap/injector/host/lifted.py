@@ -1,0 +1,108 @@
+"""Reports of a step that XLA compiles.
+
+XLA fuses operations by who reads their results, and fusion changes the rounding. So the step itself gives up only what
+it has finished with: its loss, and a few other scalars. Its weights are checked after it has run. Activations and
+gradients come from a *replay*: a copy of the step, compiled apart, that is given the same inputs and weights.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence, Set
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, SKIPPED, WEIGHT_ENERGY
+from tensortap.injector.host.reports import Packing, Receiver, Report, Tensors
+
+Values = Callable[[], Sequence[Any]]
+#: The gap that `parts_of_losses` leave.
+TERMS_LEFT_OUT = (
+    "The terms of the loss, under XLA",
+    "Taking one from a step that XLA compiles would change the rounding of their sum, which is recorded.",
+)
+_EMPTY = np.zeros(0, np.float32)
+
+
+class _Entry(NamedTuple):
+    receiver: Receiver
+    is_pass: bool
+    numbers: dict[Any, int]
+    parts: dict[str, tuple[Packing, int]]
+
+
+class Lifted:
+    """Collects reports while the step is traced, and gives them again with the values of one run of it.
+
+    Attributes:
+        numbers: The numbers of all reports.
+        parts: The tensors of each part of each report, with the part's name.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self.numbers: list[Any] = []
+        self.parts: list[tuple[str, list[Any]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def trains(self) -> bool:
+        return any(entry.is_pass for entry in self._entries)
+
+    def add(self, report: Report) -> None:
+        entry = _Entry(report.receiver, GRADIENT_ENERGY in report.numbers, {}, {})
+        for key, number in report.numbers.items():
+            if key not in (GRADIENT_ENERGY, WEIGHT_ENERGY):
+                entry.numbers[key] = len(self.numbers)
+                self.numbers.append(number)
+        for name, part in report.parts.items():
+            packing, tensors = Packing.of(part())
+            entry.parts[name] = packing, len(self.parts)
+            self.parts.append((name, tensors))
+        self._entries.append(entry)
+
+    def parts_of_losses(self, sources: Callable[[int], Set[Any]]) -> set[int]:
+        """The places of the numbers that go into a loss beside others. Reading one would change how they are added up.
+
+        `sources` gives, for a number's place, the sums over larger tensors that it is made from.
+        """
+        return {
+            place
+            for entry in self._entries
+            for key, place in entry.numbers.items()
+            if isinstance(key, tuple) and LOSS in entry.numbers and not sources(entry.numbers[LOSS]) <= sources(place)
+        }
+
+    def reports(self, numbers: Sequence[Any], parts: Sequence[Values | None], energies: Tensors) -> list[Report]:
+        """None stands for what cannot be had. `energies` are those of what the step left."""
+        reports = []
+        for index, entry in enumerate(self._entries):
+            own = {key: _EMPTY if numbers[place] is None else numbers[place] for key, place in entry.numbers.items()}
+            if entry.is_pass:
+                own |= energies
+                if skips := self._skips_after(index):
+                    own[SKIPPED] = reduce(operator.or_, (numbers[place] for place in skips))
+            offered = {
+                name: partial(_restored, packing, values)
+                for name, (packing, place) in entry.parts.items()
+                if (values := parts[place]) is not None
+            }
+            reports.append(Report(entry.receiver, own, offered))
+        return reports
+
+    def _skips_after(self, index: int) -> list[int]:
+        """An update that was skipped leaves sound weights, so a pass hears of it from the updates that follow it."""
+        places: list[int] = []
+        for entry in self._entries[index + 1 :]:
+            if entry.is_pass and places:
+                break
+            places += [entry.numbers[SKIPPED]] if SKIPPED in entry.numbers else []
+        return places
+
+
+def _restored(packing: Packing, values: Values) -> Tensors:
+    return packing.restore(values())
