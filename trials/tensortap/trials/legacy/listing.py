@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from tensortap.core.errors import FormatError, ObjectMissing
+from tensortap.core.format.limits import parse_json
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import Store
 
@@ -99,8 +99,8 @@ def reading_json(store: Store, key: str, size: int) -> Iterator[Any]:
     try:
         if not 0 < size <= _JSON_LIMIT:
             raise ValueError(f"it has {size} bytes, where 1 to {_JSON_LIMIT} are allowed")
-        yield json.loads(store.read(key, 0, size))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        yield parse_json(store.read(key, 0, size), _JSON_LIMIT)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks or misnames {error}" if isinstance(error, KeyError) else str(error)
         raise damaged(store, key, cause) from None
 
