@@ -45,7 +45,7 @@ def a_pipe(path):
     ("key", "harm", "named", "cause"),
     [
         (INDEX, lambda path: path.write_text(path.read_text()[:50]), INDEX, "damaged"),
-        (INDEX, lambda path: path.write_text("[" * 100_000), INDEX, "recursion"),
+        (INDEX, lambda path: path.write_text("[" * 100_000), INDEX, "nested deeper"),
         (INDEX, lambda path: os.truncate(path, 1 << 30), INDEX, "1073741824 bytes"),
         (INDEX, a_pipe, INDEX, "0 bytes"),
         (INDEX, edited(lambda index: index.pop("meta")), INDEX, "'meta'"),
