@@ -40,7 +40,9 @@ def test_training_is_unchanged_and_the_trial_holds_its_values(shared, suite, nam
     assert case.trial.step_count(modes.TRAIN) == 6
     assert case.trial.incident() is None
     assert len(case.trial.events("model")) == 1
-    assert [gap for gap in case.gaps if name not in ("mirrored", "sparse")] == []
+    if name not in ("mirrored", "sparse"):
+        has_a_penalty = name in ("hard_xla", "attention_xla") or (suite.name, name) == ("jax", "hard")
+        assert case.gaps == ["The terms of the loss, under XLA"] * has_a_penalty
     if name not in WITHOUT_REFERENCE:
         case.assert_values(TOLERANCES.get(name, 1e-5))
 

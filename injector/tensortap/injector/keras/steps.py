@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.autograph import surrounded, unconverted
 from tensortap.injector.host.log import Log
 from tensortap.injector.host.scope import Scope
 from tensortap.injector.keras.backend import KerasBackend
@@ -90,15 +91,7 @@ class Steps:
                 setattr(wrapper, _MARK, True)
 
     def _step(self, model: Any, mode: str, original: Function) -> Function:
-        """AutoGraph converts this wrapper, and so the step that it calls, exactly if it would convert the step."""
-        logged = _unconverted(lambda args: self._logged(model, mode, args))
-
-        @functools.wraps(original, updated=())
-        def step(*args: Any, **kwargs: Any) -> Any:
-            with logged(args):
-                return original(*args, **kwargs)
-
-        return self._backend.wrapped(step)
+        return self._backend.wrapped(surrounded(original, functools.partial(self._logged, model, mode)))
 
     @contextmanager
     def _logged(self, model: Any, mode: str, args: tuple[Any, ...]) -> Iterator[None]:
@@ -119,7 +112,7 @@ class Steps:
             thread.logs = []
 
     def _compute_loss(self, original: Function) -> Function:
-        note = _unconverted(lambda loss: self._scope.guard(_PART, self._note_loss, loss))
+        note = unconverted(lambda loss: self._scope.guard(_PART, self._note_loss, loss))
 
         @functools.wraps(original, updated=())
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
@@ -133,11 +126,6 @@ class Steps:
         if (tensor := self._backend.tensor(loss)) is not None:
             for log in self._scope.logs_here(self._backend):
                 log.loss = self._backend.mean(tensor)
-
-
-def _unconverted(function: Function) -> Function:
-    function.autograph_info__ = None  # type: ignore[attr-defined]
-    return function
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +13,10 @@ from tensortap.core.kinds import Kind
 from tensortap.injector.hooks.tensorflow import tracing
 from tensortap.injector.hooks.tensorflow.names import ModelNames
 from tensortap.injector.hooks.tensorflow.reporting import Reporter, backend
+from tensortap.injector.host.autograph import surrounded
 from tensortap.injector.host.models import ByIdentity
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, Tensors
 
-Function = Callable[..., Any]
 _STEPS = ("train", "test", "predict")
 
 
@@ -37,20 +36,9 @@ class Fitted:
         tracing.watch_layers_of(model)
         for mode in _STEPS:
             if not self._parts:  # on the instance, since a subclass may have steps of its own
-                vars(model)[f"{mode}_step"] = self._wrapped(getattr(model, f"{mode}_step"))
+                vars(model)[f"{mode}_step"] = surrounded(getattr(model, f"{mode}_step"), self._traced)
             setattr(model, f"{mode}_function", None)
         self._parts = {*self._parts, *parts}
-
-    def _wrapped(self, original: Function) -> Function:
-        """AutoGraph converts this wrapper, and so the step that it calls, exactly if it would convert the step."""
-        traced: Function = tracing.unconverted(lambda args: self._traced(args))
-
-        @functools.wraps(original, updated=())
-        def step(*args: Any, **kwargs: Any) -> Any:
-            with traced(args):
-                return original(*args, **kwargs)
-
-        return step
 
     @contextmanager
     def _traced(self, args: tuple[Any, ...]) -> Iterator[None]:

@@ -8,26 +8,20 @@ import weakref
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
 
 from tensortap.core.kinds import Kind
 from tensortap.injector.hooks.tensorflow.names import ModelNames
+from tensortap.injector.host.autograph import unconverted
 from tensortap.injector.host.models import ByIdentity
 from tensortap.injector.host.reports import Arrival, Tensors
 from tensortap.injector.patches import patch
 from tensortap.injector.tensorflow import xla
 
 Function = Callable[..., Any]
-F = TypeVar("F", bound=Function)
-
-
-def unconverted(function: F) -> F:
-    """AutoGraph leaves it, and what it calls, as it is."""
-    function.autograph_info__ = None  # type: ignore[attr-defined]
-    return function
 
 
 @dataclass
