@@ -20,6 +20,7 @@ from tensortap.containers.engine import connect
 from tensortap.containers.relay import relaying
 from tensortap.containers.transfer import download
 from tensortap.trials import diagnose
+from tests.docs.pages import Page
 from tests.official.conftest import SCRIPTS, extra_of, quiet_sdk
 from tests.official.scripts.source.train import train
 from tests.support import CACHE, missing
@@ -57,6 +58,10 @@ def launch_all(version, monkeypatch, folder):
         stack.callback(done.set)
         if version == "v3":
             threading.Thread(target=kill_when_stopped, args=(platform, done), daemon=True).start()
+
+        instead = {"s3://bucket": BUCKET, '"src"': "SOURCE"}
+        page = Page("docs/sagemaker-sdk.md", instead=instead, left_out={"pip ": "The Makefile installs it."})
+        (folder / "page.py").write_text(page.program())
 
         gateway = client.networks.get("bridge").attrs["IPAM"]["Config"][0]["Gateway"]
         listener = stack.enter_context(socket.create_server((gateway, 0)))
@@ -165,3 +170,8 @@ def test_the_training_process_uploads_its_steps_and_its_status_by_itself(run):
     trial = run.trial(f"{BUCKET}/alone")
     assert (trial.status, trial.status_reason, trial.attempts) == ("failed", "ValueError: a bad batch", 1)
     assert trial.steps(modes.TRAIN) == [0, 1, 2]
+
+
+@only_v3
+def test_the_example_in_the_docs_runs(run):
+    assert run["the docs"] == "completed"

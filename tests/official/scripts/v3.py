@@ -23,13 +23,11 @@ CODE = SourceCode(source_dir=SOURCE, entry_script="train.py")
 def local(name, **arguments):
     os.mkdir(name)
     return ModelTrainer(
-        training_image=IMAGE,
         training_mode=Mode.LOCAL_CONTAINER,
-        source_code=CODE,
         compute=Compute(instance_type="local_cpu", instance_count=1),
         base_job_name=name,
         local_container_root=os.path.abspath(name),
-        **arguments,
+        **{"training_image": IMAGE, "source_code": CODE, **arguments},
     )
 
 
@@ -44,6 +42,10 @@ for name, mishap in (("failed", "raise"), ("killed", "kill")):
     trainer = local(name, hyperparameters={"mishap": mishap})
     debugger = add_debugger(trainer)
     launch(name, trainer.train, debugger)
+
+page = {**globals(), "ModelTrainer": lambda **given: local("documented", **given)}
+exec(Path("page.py").read_text(), page)
+note("the docs", page["trial"].status)
 
 # With no help from the client at all.
 Path("config").mkdir()

@@ -1,0 +1,80 @@
+"""Turns the examples of a page into one program that does what a reader would do with them, in their order."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from tests.support import REPOSITORY
+
+_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_VARYING = re.compile(r"\.\.\.|\d+\.\d+|\d+%|step [1-9]\b")
+_FILE = re.compile(r"# (\w+\.py)\n")
+_HELPERS = '''
+import pathlib as _pathlib, subprocess as _subprocess
+
+def _shell(command):
+    """These two exit with 1 when they have found something."""
+    done = _subprocess.run(command, shell=True, stderr=_subprocess.STDOUT)
+    assert done.returncode in ((0, 1) if command.split()[1] in ("diagnose", "diff") else (0,)), command
+'''
+
+
+@dataclass(frozen=True)
+class Page:
+    """Attributes:
+    before, after: Python that sets up what the page takes for granted, and that checks what it has left.
+    instead: Text of the examples, with what stands in for it here.
+    left_out: The beginnings of commands or examples that are not run, each with the reason.
+    """
+
+    path: str
+    before: str = ""
+    after: str = ""
+    instead: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    def blocks(self) -> list[tuple[str, str]]:
+        return _BLOCK.findall((REPOSITORY / self.path).read_text())
+
+    def examples(self) -> list[tuple[str, str]]:
+        """Each command is an example of its own. Files come first, since a page may show one after its use."""
+        found = [
+            (language, example)
+            for language, text in self.blocks()
+            for example in (text.splitlines() if language == "sh" else [text])
+        ]
+        return sorted(found, key=lambda example: not _FILE.match(example[1]))
+
+    def is_run(self, example: str) -> bool:
+        return not example.startswith(tuple(self.left_out))
+
+    def program(self) -> str:
+        steps = [_step(language, text) for language, text in self.examples() if self.is_run(text)]
+        program = "\n".join([_HELPERS, self.before, *steps, self.after])
+        for text, stand_in in self.instead.items():
+            assert text in program, text
+            program = program.replace(text, stand_in)
+        return program
+
+    def assert_shown_output(self, printed: str) -> None:
+        """Each line of a `text` block was printed, wrapped or not. `...` stands for anything, and figures vary."""
+        printed = " ".join(printed.replace("tensortap:", "").split())
+        for language, text in self.examples():
+            for line in text.splitlines() if language == "text" and self.is_run(text) else ():
+                pattern = ".*?".join(re.escape(" ".join(part.split())) for part in _VARYING.split(line))
+                assert re.search(pattern, printed), f"{self.path} shows {line!r}, but this was printed: {printed}"
+
+
+def _step(language: str, text: str) -> str:
+    if named := _FILE.match(text):
+        return f"_pathlib.Path({named[1]!r}).write_text({text!r})"
+    return {
+        "python": text,
+        "sh": f"_shell({text!r})",
+        "json": f"_pathlib.Path('c.json').write_text({text!r}); _shell('tensortap run --config c.json train.py')",
+        "sql": f"import duckdb; assert duckdb.sql({text!r}).fetchall()",
+        "dockerfile": f"_pathlib.Path('Dockerfile').write_text({text!r})",
+        "text": "",
+        "": "",
+    }[language]
