@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ from tensortap.injector.host.log import Log, ports_of
 from tensortap.injector.host.models import ByIdentity, Models, Parameter, numbered
 from tensortap.injector.host.passes import GRADIENT_ENERGY, LOSS, RATE, ROWS, SCALE, SKIPPED, UPDATES, WEIGHT_ENERGY
 from tensortap.injector.host.receivers import Receivers
-from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors
+from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Arrival, Report, Tensors, joined
 from tensortap.injector.host.rounds import Lane
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.recording.selection import Slot
@@ -56,6 +57,7 @@ class Update:
         was_skipped: Gives, after the update, whether it was dropped because the gradients had overflowed.
         state: Gives (variable, key, state variable) for the optimizer's state.
         moves_each_time: False if the optimizer itself accumulates gradients over several calls.
+        unsent: The report from before it, if that has only numbers and so can go with the one from after.
     """
 
     optimizer: Any
@@ -68,6 +70,7 @@ class Update:
     moves_each_time: bool = True
     updates: Any = None
     was_skipped: Callable[[], Any] = lambda: None
+    unsent: Report | None = None
 
 
 class Observer:
@@ -88,8 +91,9 @@ class Observer:
         gradients, reached = _gradients(backend, parameters, pairs), _reached(parameters, pairs)
         if not reached:
             return
-        # Reading all of an embedding table at each step would cost more than its sparse update.
-        checked = [parameter for parameter, gradient in gradients.items() if not isinstance(gradient, Rows)]
+        # A few show an update by hand. A weight that is not finite shows in the loss or in the gradients.
+        dense = [parameter for parameter, gradient in gradients.items() if not isinstance(gradient, Rows)]
+        checked = list(dict.fromkeys([*sorted(dense, key=lambda one: math.prod(one.shape))[:2], *dense[-1:]]))
         batch = next((x for port, x in activations.items() if port.slot.info.kind is Kind.MODEL_INPUT), None)
         numbers = {
             LOSS: loss if log.unscaled is None else log.unscaled,
@@ -135,14 +139,19 @@ class Observer:
 
         receiver = self.receivers.of_update(lane, backend.replica()[0], describe, _reached(parameters, update.pairs))
         numbers = {RATE: update.rate, SCALE: update.scale, UPDATES: update.updates}
-        backend.send(Report(receiver, _present(numbers), parts))
+        report = Report(receiver, _present(numbers), parts)
+        if parts:
+            backend.send(report)
+        else:
+            update.unsent = report
 
     def after_update(self, backend: Backend, update: Update) -> None:
         parameters = self.models.parameters([variable for _, variable in update.pairs])
         parts = {WEIGHTS: lambda: _weights(backend, parameters)}
         measures = update.moves_each_time and self.recorder.selection.form(-1).update
         receiver = self.receivers.of_result(backend.replica()[1])
-        backend.send(Report(receiver, _present({SKIPPED: update.was_skipped()}), parts if measures else {}))
+        report = Report(receiver, _present({SKIPPED: update.was_skipped()}), parts if measures else {})
+        backend.send(report if update.unsent is None else joined(update.unsent, report))
 
     def forward(self, backend: Backend, log: Log, mode: ModeKeys) -> None:
         activations = self._activations(log)

@@ -58,6 +58,25 @@ class Report:
         self.receiver.take(arrival)
 
 
+def joined(first: Report, second: Report) -> Report:
+    """Both in one callback. The first has no parts, and their numbers have different keys."""
+    return Report(_Joined(first.receiver, second.receiver), first.numbers | second.numbers, second.parts)
+
+
+class _Joined:
+    def __init__(self, first: Receiver, second: Receiver) -> None:
+        self._first, self._second, self.brief = first, second, second.brief
+
+    def wanted(self, arrival: Arrival) -> Collection[str]:
+        self._first.wanted(earlier := Arrival(arrival.numbers))
+        self._first.take(earlier)
+        arrival.asked = time.perf_counter()
+        return self._second.wanted(arrival)
+
+    def take(self, arrival: Arrival) -> None:
+        self._second.take(arrival)
+
+
 class Relay:
     """The host's end of a report in a graph, which calls `open` and then `add` for each part that `open` asked for."""
 

@@ -112,7 +112,7 @@ class Steps:
             thread.logs = []
 
     def _compute_loss(self, original: Function) -> Function:
-        note = unconverted(lambda loss: self._scope.guard(_PART, self._note_loss, loss))
+        note: Function = unconverted(lambda loss: self._scope.guard(_PART, self._note_loss, loss))
 
         @functools.wraps(original, updated=())
         def compute_loss(*args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, Packing, Relay, Report, Tensors, converted
+from tensortap.injector.tensorflow.operations import behind_identities
 from tensortap.injector.tensorflow.recompute import Recomputer, is_product, is_repeatable
 
 #: The attribute of a graph that holds the end of its latest report.
@@ -41,15 +42,30 @@ def send(report: Report) -> None:
     packing, numbers = Packing.of(report.numbers)
 
     def open_relay(*arrays: Any) -> Any:
-        return np.array(relay.open(packing.restore(arrays)), np.int32)
+        tickets = relay.open(packing.restore(arrays))
+        return np.bool_(any(tickets)), np.array(tickets, np.int32)
+
+    def send_parts() -> Any:
+        latest = tf.ensure_shape(tickets, [len(report.parts)])
+        for (name, part), ticket in zip(report.parts.items(), tf.unstack(latest), strict=True):
+            with tf.control_dependencies([latest]):
+                latest = _send_part(relay, ticket, name, part)
+        with tf.control_dependencies([latest]):
+            return tf.constant(True)
 
     with tf.name_scope("tensortap"):
         with tf.control_dependencies(getattr(graph, _LATEST, [])):
-            latest = tickets = tf.ensure_shape(tf.numpy_function(open_relay, numbers, tf.int32), [len(report.parts)])
-        for index, (name, part) in enumerate(report.parts.items()):
-            with tf.control_dependencies([latest]):
-                latest = _send_part(relay, tf.gather(tickets, index), name, part)
+            latest, tickets = tf.numpy_function(open_relay, numbers, (tf.bool, tf.int32))
+        if report.parts:
+            latest.set_shape([])
+            latest = tf.cond(latest, send_parts, lambda: tf.constant(False))
+            _keep_whole(latest)
     setattr(graph, _LATEST, [latest])
+
+
+def _keep_whole(result: Any) -> None:
+    """Or TensorFlow would inline both branches, and walk through the one not taken at every step."""
+    behind_identities(result).op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 def _send_part(relay: Relay, ticket: Any, name: str, part: Callable[[], Tensors]) -> Any:

@@ -18,7 +18,8 @@ from tensortap.injector.hooks.tensorflow.base import TensorFlowHook
 from tensortap.injector.hooks.tensorflow.fit import Fitted, fitted
 from tensortap.injector.hooks.tensorflow.names import ModelNames, metric
 from tensortap.injector.hooks.tensorflow.reporting import KINDS, Reporter, backend, with_value
-from tensortap.injector.hooks.tensorflow.tracing import Trace, unconverted
+from tensortap.injector.hooks.tensorflow.tracing import Trace
+from tensortap.injector.host.autograph import unconverted
 from tensortap.injector.host.reports import ACTIVATIONS, GRADIENTS, STATE, WEIGHTS, Tensors
 
 Logs = Mapping[str, Any] | None
