@@ -86,6 +86,7 @@ def long_runs(folder: Path, steps: int, tensors: int) -> None:
         show(f"{label}, a folder: a series", read(sys.executable, "series", trial))
         show(f"{label}, S3: a series", read(sys.executable, "series", upload(trial)))
         show(f"{label}, a folder: diagnose", read(sys.executable, "diagnose", trial))
+        show(f"{label}, a folder: report", read(sys.executable, "report", trial))
         shutil.rmtree(trial)
 
 
