@@ -1,6 +1,6 @@
 """What is fuzzed. Whatever the bytes, a target may fail only with one of our own errors.
 
-python -m tests.fuzz config|trial|header [LIBFUZZER OPTION...]
+python -m tests.fuzz config|trial|header|views [LIBFUZZER OPTION...]
 """
 
 import copy
@@ -16,8 +16,9 @@ from tensortap.core.config import load_config
 from tensortap.core.errors import TensortapError
 from tensortap.core.format.segment import Shard
 from tensortap.core.modes import ModeKeys
-from tensortap.trials import create_trial
+from tensortap.trials import create_trial, diff
 from tensortap.trials.diagnosis import diagnose
+from tensortap.trials.report import report
 from tests.fuzz.crafting import craft
 from tests.support.recording import Recording, weight
 
@@ -126,6 +127,20 @@ def config(data, folder):
 
 
 def trial(data, folder):
+    read_everything(_edited(data, folder))
+
+
+def views(data, folder):
+    """What is made of a trial for people to look at."""
+    path = _edited(data, folder)
+    works = [lambda: diff(path, _original(folder)), lambda: report(create_trial(path))]
+    for work in (*works, lambda: create_trial(path)._repr_html_()):
+        with warnings.catch_warnings(), suppress(TensortapError):
+            warnings.simplefilter("ignore")
+            work()
+
+
+def _edited(data, folder):
     tape = Tape(data)
 
     def change(parts):
@@ -137,7 +152,7 @@ def trial(data, folder):
             else:
                 tape.edit(part)
 
-    read_everything(craft(_original(folder), folder / "crafted", change))
+    return craft(_original(folder), folder / "crafted", change)
 
 
 def header(data, folder):
@@ -157,4 +172,4 @@ def _original(folder):
     return folder / "original"
 
 
-TARGETS = {target.__name__: target for target in (config, trial, header)}
+TARGETS = {target.__name__: target for target in (config, trial, header, views)}

@@ -21,7 +21,7 @@ def test_atheris_finds_nothing_in_a_short_seeded_run(target, tmp_path, tmp_path_
     rng = random.Random(0)
     for number in range(20):
         (tmp_path / str(number)).write_bytes(rng.randbytes(24))
-    runs = 5000 if target == "config" else 60
+    runs = {"config": 5000, "views": 25}.get(target, 60)
     argv = [sys.executable, "-m", "tests.fuzz", target, f"-runs={runs}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("scratch")))
     result = subprocess.run([*argv, tmp_path], cwd=REPOSITORY, capture_output=True, text=True, errors="replace")
