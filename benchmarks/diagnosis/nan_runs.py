@@ -39,6 +39,16 @@ def overflow_deep_in_a_transformer():
     fit(model, adam(model), batches(text(), 8), token_loss)
 
 
+@non_finite(0, "forward", says=("between",), quick=True)
+def square_root_between_two_models():
+    encoder, decoder = mlp(12, 16, 4), mlp(4, 16, 1)
+    optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()])
+    for x, y in batches(regression(), steps=5):
+        optimizer.zero_grad()
+        F.mse_loss(decoder(encoder(x).sqrt()), y).backward()
+        optimizer.step()
+
+
 @non_finite(119, "loss", quick=True)
 def all_labels_ignored():
     model = Net()

@@ -30,9 +30,17 @@ NANS = {
     "nan_backward_compiled": ("backward", "odd", True),
 }
 OTHERS = ("five_steps", "interrupted", "resumed")
+#: Faults that only one framework allows. The first problem's rule, step and place, if there is one.
+OWN = {
+    "tensorflow": {
+        "between_models": [("non_finite", 0, "between Sequential and Sequential2")],
+        "softmax_of_one": [("softmax_before_loss", 0, "head")],
+    },
+    "mxnet": {"cleared": [], "not_cleared": [("missing_zero_grad", 1, "the Trainer")]},
+}
 SUITES = [
-    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS, *OTHERS), plain=False)
-    for extra in ("tensorflow", "mxnet")
+    Suite(f"{extra}-faults", extra, "faults.py", (*HEALTHY, *FAULTS, *NANS, *OTHERS, *own), plain=False)
+    for extra, own in OWN.items()
 ]
 pytestmark = pytest.mark.parametrize("suite", SUITES, ids=["keras", "gluon"])
 
@@ -50,6 +58,12 @@ def test_the_first_finding_is_the_fault(shared, suite, name):
     assert findings[0].rule == rule, findings
     assert findings[0].is_problem
     assert place in findings[0].where
+
+
+def test_a_fault_of_this_framework_alone_is_found(shared, suite):
+    for name, expected in OWN[suite.extra].items():
+        problems = [finding for finding in diagnose(suite.case(shared, name).trial).findings if finding.is_problem]
+        assert [(finding.rule, finding.step, finding.where) for finding in problems[:1]] == expected, name
 
 
 @pytest.mark.parametrize("name", NANS)

@@ -10,10 +10,11 @@ from matplotlib import pyplot as plt
 
 from tensortap.core.errors import ConfigError, TensorUnavailable, TensorUnavailableForStep
 from tensortap.core.kinds import Kind, TensorInfo
+from tensortap.injector.recording.draft import Reading
 from tensortap.trials import ModeKeys, create_trial
 from tests.diff.trials import INFOS, STATISTICS, record
 from tests.frameworks.running import run
-from tests.support.recording import Recording, record_sample, weight
+from tests.support.recording import NumpyOps, Recording, record_sample, weight
 
 OLD = Path(__file__).parents[1] / "old_trials" / "samples"
 
@@ -137,3 +138,16 @@ trial.plot().savefig(sys.argv[3], dpi=30)
     printed = run("mxnet", "-c", code, *paths, cwd=tmp_path).stdout
     assert printed.split() == ["1.23", "same", "False"]
     assert paths[2].read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_update_of_a_weight_that_is_still_zero_is_no_infinity(tmp_path):
+    recorder = Recording(tmp_path, reductions="update_ratio").recorder
+    slot = recorder.selection.slot(TensorInfo("position", Kind.WEIGHT))
+    for squares in (0.0, 4.0, 16.0):
+        step = recorder.begin(ModeKeys.TRAIN, NumpyOps())
+        step.draft.put(slot, ("update",), Reading("float32", (2,), [2.0, squares, 1.0, 2.0, 0.0]))
+        recorder.commit(step, NumpyOps())
+    recorder.close("completed")
+    assert list(lines_of(create_trial(tmp_path).tensor("position").plot("update_ratio")).values()) == [
+        ([1, 2], [0.5, 0.25])
+    ]

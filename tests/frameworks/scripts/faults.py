@@ -151,5 +151,47 @@ run("nan_forward_compiled", x=planted(-8), odd=logarithm, compiled=True)
 run("nan_backward", x=planted(-7), odd=root)
 run("nan_backward_compiled", x=planted(-7), odd=root, compiled=True, widths=[320, 320])
 
+
+def between_models():
+    import keras
+    import tensorflow as tf
+
+    first, second = (keras.Sequential([keras.Input([size]), keras.layers.Dense(4)]) for size in (16, 4))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(second(tf.sqrt(first(X[:BATCH]))))
+    variables = first.trainable_weights + second.trainable_weights
+    keras.optimizers.SGD().apply(tape.gradient(loss, variables), variables)
+
+
+def softmax_of_one():
+    import keras
+
+    model = keras.Sequential([keras.Input([16]), keras.layers.Dense(1, "softmax", name="head")])
+    model.compile("adam", "binary_crossentropy")
+    model.fit(X[: 4 * BATCH], Y[: 4 * BATCH] % 2, verbose=0)
+
+
+def accumulating(clears):
+    import mxnet as mx
+
+    model = mx.gluon.nn.Dense(4)
+    model.initialize()
+    model.collect_params().setattr("grad_req", "add")
+    trainer = mx.gluon.Trainer(model.collect_params(), "sgd", {"learning_rate": 0.1})
+    for number, (inputs, labels) in enumerate(batches(X[: 20 * BATCH], Y[: 20 * BATCH])):
+        with mx.autograd.record():
+            loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()(model(mx.nd.array(inputs)), mx.nd.array(labels))
+        loss.backward()
+        if number % 2:
+            trainer.step(2 * BATCH)
+            if clears:
+                model.collect_params().zero_grad()
+
+
+case("between_models", between_models, HEALTH)
+case("softmax_of_one", softmax_of_one, HEALTH)
+case("cleared", accumulating, HEALTH, clears=True)
+case("not_cleared", accumulating, HEALTH, clears=False)
+
 if __name__ == "__main__":
     main()

@@ -91,6 +91,7 @@ def summary_rows(trial: Trial, facts: Mapping[str, Any]) -> list[tuple[str, str]
     rows = [
         ("trial", facts["path"]),
         ("status", ": ".join(filter(None, (facts["status"], facts["reason"])))),
+        ("attempts", f"{trial.attempts} runs wrote to this path" if trial.attempts > 1 else ""),
         ("workers", ", ".join(facts["workers"])),
         ("steps", counts_text(facts["steps"])),
         ("tensors", counts_text(facts["tensors"])),

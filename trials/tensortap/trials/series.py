@@ -15,6 +15,8 @@ from tensortap.trials.records import TEXT, Records, has_shape, has_values
 from tensortap.trials.timeline import Ints
 
 VALUE = "value"
+#: The field that each ratio is divided by. Where that is 0, as for a bias that starts at zero, charts show no NaN.
+DIVISORS = {"update_ratio": "sampled_sumsq", "update_lost": "pushed"}
 
 
 def statistic_named(name: str, absolute: bool = False) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,10 @@ def names(parameters: list[Parameter]) -> list[str]:
 def in_forward(port: Port, activations: Tensors) -> Verdict:
     """`port` is the first that is not finite. A bad input of a layer was made by the code around that layer."""
     kind, layer = port.slot.info.kind, port.layer
+    earlier = takewhile(lambda other: other is not port, activations)
+    ran = [other.layer.stem for other in earlier if other.slot.info.kind is Kind.MODEL_OUTPUT]
+    if kind is Kind.MODEL_INPUT and layer is not None and ran:  # it may be data, or be made from the earlier result
+        return Verdict("input", exact=False, facts={"after": ran[-1], "into": layer.stem})
     if kind in (Kind.MODEL_INPUT, Kind.LABEL):
         return Verdict("input", facts={"argument": "target"} if kind is Kind.LABEL else {})
     if layer is None:

@@ -16,9 +16,11 @@ from tensortap.injector.host.observer import Update
 from tensortap.injector.host.scope import Scope, tensors_in
 from tensortap.injector.mxnet.backend import MXNetBackend
 from tensortap.injector.mxnet.blocks import Blocks
+from tensortap.injector.mxnet.carried import Carried
 from tensortap.injector.mxnet.tree import describe
 
 Function = Callable[..., Any]
+_CARRIED = "the check for gradients that are not cleared"
 _SETTINGS = {"epsilon": "eps", "momentum": "momentum", "wd": "weight_decay"}
 
 
@@ -26,11 +28,14 @@ class Training:
     def __init__(self, scope: Scope, backend: MXNetBackend, blocks: Blocks) -> None:
         self._scope, self._backend, self._blocks = scope, backend, blocks
         self._models: list[Model] = []
+        self._carried = Carried()
 
     def backward(self, original: Function) -> Function:
         @functools.wraps(original)
         def backward(heads: Any, *args: Any, **kwargs: Any) -> Any:
             self.catch_up()
+            with mx.autograd.pause():
+                self._scope.guard(_CARRIED, self._carried.before_backward)
             result = original(heads, *args, **kwargs)
             with mx.autograd.pause():
                 self._scope.guard("backward passes", self._report, heads)
@@ -103,7 +108,9 @@ class Training:
             state=lambda: _state(trainer),
             updates=np.asarray(optimizer.num_update),
         )
-        self._scope.observer.before_update(self._backend, update)
+        observer = self._scope.observer
+        self._scope.guard(_CARRIED, self._carried.before_update, observer, [v for _, v in update.pairs])
+        observer.before_update(self._backend, update)
         return update
 
 

@@ -87,12 +87,13 @@ class Investigator:
             raise CannotReplay("No call of a model was seen: the step is compiled as a whole, or uses no module.")
         for one in passes:
             traces = [(call, self._trace(call, not bad_loss)) for call in (*feeding, *one.calls)]
-            for call, trace in traces:
+            for number, (call, trace) in enumerate(traces):
                 if found := trace.first_in_forward(usual_flaws(call.callee)):
-                    stage = "input" if found.is_argument and flawed_input(call) else "forward"
-                    return Verdict(
-                        stage, found.layer if stage == "forward" else None, True, one.calls, facts=found.facts
-                    )
+                    if not found.is_argument:
+                        return Verdict("forward", found.layer, True, one.calls, facts=found.facts)
+                    places = {"after": traces[number - 1][0].layer.stem if number else "", "into": call.layer.stem}
+                    stage = "input" if flawed_input(call) else "forward"
+                    return Verdict(stage, None, True, one.calls, facts=found.facts | places)
             for number, (call, trace) in enumerate(reversed(traces)):
                 if not bad_loss and flaws_of(call.output_gradients.values()):
                     # The calls after this one are clean, so it is the code that uses this one's result.

@@ -53,7 +53,7 @@ def _steps(trial: Trial, mode: ModeKeys) -> Iterator[Row]:
     elif count := trial.step_count():
         yield Row("evaluation step", str(count - 1))
     else:
-        yield Row("step", "none yet")
+        yield Row("steps", "0")
 
 
 def _speed(trial: Trial, mode: ModeKeys) -> str:

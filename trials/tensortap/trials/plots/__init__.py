@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 from tensortap.core.errors import ConfigError, TensorUnavailable, TensorUnavailableForStep
 from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
-from tensortap.core.statistics import HISTOGRAM
+from tensortap.core.statistics import HISTOGRAM, Floats
 from tensortap.trials.curves import evaluation_curve, of_kind, scalar_curve
 from tensortap.trials.facts import modes_of, notes
 from tensortap.trials.plots.drawing import Line, as_text, draw, new_panels
 from tensortap.trials.rules.reading import training_mode
-from tensortap.trials.series import series_of, statistic_named
-from tensortap.trials.timeline import as_mode
+from tensortap.trials.series import DIVISORS, series_of, statistic_named
+from tensortap.trials.timeline import Ints, as_mode
 
 if TYPE_CHECKING:
     from tensortap.trials import Tensor, Trial
@@ -76,7 +76,7 @@ def _panel(tensor: Tensor, statistics: Statistics, mode: ModeKeys | None, worker
     mode = modes_of(tensor)[0] if mode is None else as_mode(mode)
     if statistics:
         names = map(statistic_named, [statistics] if isinstance(statistics, str) else statistics)
-        lines = [Line(name, *tensor.series(name, mode, worker)) for name in names]
+        lines = [Line(name, *_defined(tensor, name, mode, worker)) for name in names]
     elif tensor.is_scalar and tensor.has_values:
         lines = [Line(tensor.name, *scalar_curve(tensor, mode, worker))]
     elif not tensor.statistics:  # the values are read once for all four
@@ -112,11 +112,19 @@ def _overview(trial: Trial, mode: ModeKeys | None, worker: str | None) -> Iterat
         places = np.unique(np.linspace(0, len(tensors) - 1, min(len(tensors), _MOST_LINES)).round().astype(int))
         colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(places)))
         lines = [
-            Line(_short_name(tensors[place]), *tensors[place].series(statistic, mode, worker))._replace(color=color)
+            Line(_short_name(tensors[place]), *_defined(tensors[place], statistic, mode, worker))._replace(color=color)
             for place, color in zip(places, colors, strict=True)
         ]
         some = f" ({len(places)} of {len(tensors)})" * (len(places) < len(tensors))
         yield title + some, [line for line in lines if len(line.steps)], mode, True
+
+
+def _defined(tensor: Tensor, statistic: str, mode: ModeKeys, worker: str | None) -> tuple[Ints, Floats]:
+    parts = tensor._fields_over(statistic, mode, worker)
+    steps, values = series_of(statistic, parts)
+    void = [at[fields[DIVISORS[statistic]] == 0] for at, fields in parts if statistic in DIVISORS]
+    kept = ~np.isin(steps, np.concatenate([steps[:0], *void]))
+    return steps[kept], values[kept]
 
 
 def _short_name(tensor: Tensor) -> str:

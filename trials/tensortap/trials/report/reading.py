@@ -16,7 +16,7 @@ from tensortap.core.statistics import BIN_FIELDS, HISTOGRAM, Fields, Floats, fie
 from tensortap.trials.cache import in_parallel
 from tensortap.trials.curves import scalar_curve
 from tensortap.trials.records import TEXT, Records, Stored, has_values
-from tensortap.trials.series import VALUE, derived, groups_of, stores
+from tensortap.trials.series import DIVISORS, VALUE, derived, groups_of, stores
 from tensortap.trials.snapshot import Snapshot, Wanted
 from tensortap.trials.tensor import Tensor
 from tensortap.trials.timeline import Ints
@@ -99,8 +99,7 @@ class Reading:
             return _joined(self._parts("zero_count"), lambda fields: fields["zeros"] / np.maximum(fields["count"], 1))
         parts = self._parts(statistic)
         found = _joined(parts, lambda fields: derived(statistic, fields))
-        # These are ratios. With nothing to divide by, as for a bias that starts at zero, there is no NaN to report.
-        if divisor := {"update_ratio": "sampled_sumsq", "update_lost": "pushed"}.get(statistic):
+        if divisor := DIVISORS.get(statistic):
             return found.where(_joined(parts, lambda fields: fields[divisor]).values != 0)
         if not np.isfinite(found.values).all() and all(isinstance(fields, dict) for _, fields in parts):
             return found.where(_joined(parts, lambda fields: fields["count"]).values != 0)

@@ -18,7 +18,11 @@ _MOST_ACCUMULATED = 512
 @rule()
 def missing_zero_grad(trial: Trial) -> Iterator[Finding]:
     """Gradients that an update has used are added to, instead of cleared, before the next update."""
-    for event in record_of(trial).facts("carried_gradients"):
+    record = record_of(trial)
+    fix = "Call optimizer.zero_grad() once for each optimizer.step(), before backward()."
+    if "mxnet" in trial.metadata.get("versions", ()):
+        fix = 'With grad_req="add", call collect_params().zero_grad() after each trainer.step().'
+    for event in record.facts("carried_gradients"):
         some = event["count"] < event["total"]
         whose = event["optimizer"] or "the script"
         which = listed(event["parameters"], event["count"])
@@ -26,7 +30,7 @@ def missing_zero_grad(trial: Trial) -> Iterator[Finding]:
             f"Gradients are not cleared between updates. From step {event['step']}, {whose} updated "
             f"{event['count']} of {counted(event['total'], 'parameter')}{f' ({which})' * some} with the new gradient "
             "added to those that earlier updates had already used.",
-            "Call optimizer.zero_grad() once for each optimizer.step(), before backward().",
+            fix,
             event["step"],
             which if some else event["optimizer"] or which,
             "error",

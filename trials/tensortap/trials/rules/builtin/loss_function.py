@@ -27,8 +27,17 @@ _TAKE_LOGITS = {
 
 @rule(needs.LAYERS)
 def softmax_before_loss(trial: Trial) -> Iterator[Finding]:
-    """A loss that expects logits or log-probabilities is given probabilities."""
+    """A loss that expects logits or log-probabilities is given probabilities, or a softmax has only one score."""
     record, seen = record_of(trial), set()
+    if lonely := [info for info in record.of_kind(Kind.LAYER_OUTPUT) if _is_softmax_of_one(record, info)]:
+        yield Finding(
+            f"{layer_of(lonely[0])} takes a softmax over a single score, so its output is always 1.",
+            "Use a sigmoid for one score, or give the softmax a score for each class.",
+            int(record.samples(lonely[0].name, "min").steps[0]),
+            layer_of(lonely[0]),
+            "error",
+        )
+        return
     for event in _loss_inputs(record):
         given = _judged_by_values(record, event) if event["given"] == "unknown" else event["given"]
         if given not in ("softmax", "sigmoid") or event["model"] in seen:
@@ -102,6 +111,13 @@ def loss_broadcasts(trial: Trial) -> Iterator[Finding]:
             curve.info.name if (curve := record.curve_at(event["step"])) else event["model"],
             "note" if event["explicit"] else "error" if event["every_pair"] else "warning",
         )
+
+
+def _is_softmax_of_one(record: Record, info: TensorInfo) -> bool:
+    if info.layer_type.lower() != "softmax" or record.shape(info.name)[1:] != (1,):
+        return False
+    lows = record.samples(info.name, "min")
+    return bool(len(lows) and lows.values.min() == 1 and record.shape(info.name)[0] > 1)
 
 
 def _loss_inputs(record: Record) -> list[dict[str, Any]]:

@@ -70,8 +70,15 @@ def _layer(incident: Incident) -> str:
 
 
 def _input(record: Record, incident: Incident) -> Story:
-    argument = incident.facts.get("argument")
-    what = f"its labels ({argument})" if argument else f"what was passed to {incident.called or 'the model'}"
+    argument, into = incident.facts.get("argument"), incident.facts.get("into") or incident.called or "the model"
+    if (after := incident.facts.get("after")) and not incident.exact:
+        return (
+            f"in what was passed to {into}. {after} had run before it and given finite values, so either your code "
+            "between the two made it, or it came with the data.",
+            f"Guard the arithmetic between {after} and {into}: {_GUARD}. If it is data, find the bad samples.",
+            f"between {after} and {into}",
+        )
+    what = f"its labels ({argument})" if argument else f"what was passed to {into}"
     return (
         f"in the input batch: it is already in {what}.",
         "Find the bad samples and drop or impute them. Check preprocessing for a division by a zero deviation, or "
@@ -82,6 +89,10 @@ def _input(record: Record, incident: Incident) -> Story:
 
 def _forward(record: Record, incident: Incident) -> Story:
     facts = incident.facts
+    if into := facts.get("into"):
+        where = f"between {facts['after']} and {into}" if facts.get("after") else f"before {into}"
+        story = f"in the forward pass, in your own code {where}: it is already in what is passed to {into}."
+        return story, f"Guard the arithmetic there: {_GUARD}.", where
     story = f"in the forward pass of {_layer(incident)}"
     story += f", in its own code before {facts['before']}" if facts.get("before") else ""
     peak = facts.get("input_peak")

@@ -31,7 +31,8 @@ def overfitting(trial: Trial) -> Iterator[Finding]:
     curves = [curve for curve in record.require_curves() if curve.should_fall]
     passes = {info.name: found for info in record.of_kind(Kind.LOSS) if len(found := _passes(trial, info.name))}
     if not passes:
-        raise CannotRun("The trial has no evaluation loss. It is recorded when evaluation calls a loss function.")
+        loss = "a Keras loss" if "keras" in trial.metadata.get("versions", ()) else "a loss function"
+        raise CannotRun(f"The trial has no evaluation loss. It is recorded when evaluation calls {loss}.")
     for curve in curves:
         name = curve.info.name if curve.info.name in passes else next(iter(passes))
         validation = _binned(passes[name].between(curve.first_step + (curve.first_step > 0), curve.stop + 1))

@@ -11,7 +11,7 @@ from tensortap.core.kinds import ACTIVATIONS, Kind, TensorInfo
 from tensortap.trials.rules.builtin import needs
 from tensortap.trials.rules.builtin.record import Record, layer_of, record_of
 from tensortap.trials.rules.builtin.samples import Samples
-from tensortap.trials.rules.builtin.words import listed, number, percent
+from tensortap.trials.rules.builtin.words import as_layer, listed, number, percent
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.rules.rule import rule
 from tensortap.trials.trial import Trial
@@ -92,12 +92,12 @@ def dead_units(trial: Trial) -> Iterator[Finding]:
         found.append((not (harmful or born_dead), site.info.order, site, dead, units))
     if found:
         doubtful, _, site, dead, units = min(found, key=lambda one: one[:2])
-        others = [one[2].where for one in found if one[2] is not site]
+        others = [as_layer(one[2].where) for one in found if one[2] is not site]
         step = int(dead.steps[0])
         mean = _mean_before(record, site, dead.steps[-1])
         yield Finding(
-            f"{percent(dead.median())} of the {units} ReLU units after {layer_of(site.feeder)} are dead from step "
-            f"{step}: they give 0 for all samples and pass no gradient"
+            f"{percent(dead.median())} of the {units} ReLU units after {as_layer(layer_of(site.feeder))} are dead "
+            f"from step {step}: they give 0 for all samples and pass no gradient"
             f"{f'. Their input averages {number(mean)}' * (mean < 0)}."
             f"{f' Also affected: {listed(others)}.' * bool(others)}{record.course_at(step)}",
             "Check this layer's initialisation, above all for a negative bias, and lower the learning rate. "
@@ -149,12 +149,12 @@ def saturated_units(trial: Trial) -> Iterator[Finding]:
             found.append((False, site.info.order, site, flat))
     if found:
         doubtful, _, site, flat = min(found, key=lambda one: one[:2])
-        others = [one[2].where for one in found if one[2] is not site]
+        others = [as_layer(one[2].where) for one in found if one[2] is not site]
         step = int(flat.steps[0])
         size = record.rms(site.before.name).at(step) if site.before else math.nan
         yield Finding(
-            f"{percent(flat.median())} of the tanh or sigmoid activations after {layer_of(site.feeder)} are saturated "
-            f"from step {step}: they lie within 0.01 of a limit, where almost no gradient passes"
+            f"{percent(flat.median())} of the tanh or sigmoid activations after {as_layer(layer_of(site.feeder))} "
+            f"are saturated from step {step}: they lie within 0.01 of a limit, where almost no gradient passes"
             f"{f'. Their input has a size of {number(size)}, where about 1 is right' * (size > 2)}."
             f"{f' Also affected: {listed(others)}.' * bool(others)}{record.course_at(step)}",
             "Make the values that enter the activation smaller: use Xavier initialisation, standardise the inputs, "

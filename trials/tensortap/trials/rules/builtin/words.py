@@ -24,3 +24,8 @@ def listed(names: Sequence[str], total: int = 0) -> str:
     shown = list(names[:_MOST_LISTED])
     more = max(total, len(names)) - len(shown)
     return ", ".join(shown) + (f" and {more} more" if more else "")
+
+
+def as_layer(name: str) -> str:
+    """The layers of a sequential model are only numbered, which in a sentence would read as a count."""
+    return f"layer {name}" if name.isdecimal() else name

@@ -1,0 +1,46 @@
+"""Notices gradients that one update has used and the next uses again. Only `grad_req="add"` can carry them over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.host.observer import Observer
+
+_MOST_NAMES = 32
+
+
+class Carried:
+    """A look waits for the engine, so one follows only the first few updates and then ever fewer."""
+
+    def __init__(self) -> None:
+        #: The parameters whose gradients have not been seen cleared since the update that is being followed.
+        self._uncleared: list[Any] = []
+        self._updates = 0
+        self._has_looked = self._has_noted = False
+
+    def before_backward(self) -> None:
+        self._uncleared = [one for one in self._uncleared if one._grad and one._grad[0].abs().max().asscalar() > 0]
+        self._has_looked = True
+
+    def before_update(self, observer: Observer, parameters: Sequence[Any]) -> None:
+        if not self._updates:
+            observer.recorder.note("probes", "gradients", events=["carried_gradients"])
+        self._updates += 1
+        own = set(map(id, parameters))
+        if carried := [one for one in self._uncleared if id(one) in own]:
+            self._uncleared = []
+            if self._has_looked and any(one._data[0]._fresh_grad for one in carried):
+                self._has_noted = observer.recorder.note(
+                    "carried_gradients",
+                    step=observer.recorder.steps_begun(ModeKeys.TRAIN),
+                    optimizer="the Trainer",
+                    parameters=[one.name for one in observer.models.parameters(carried[:_MOST_NAMES])],
+                    count=len(carried),
+                    total=len(parameters),
+                )
+        is_due = self._updates < 8 or self._updates & (self._updates - 1) == 0
+        if is_due and not (self._uncleared or self._has_noted):
+            self._uncleared = [one for one in parameters if one.grad_req == "add" and one._grad_stype == "default"]
+            self._has_looked = False
