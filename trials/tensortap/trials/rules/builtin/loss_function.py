@@ -117,7 +117,7 @@ def _is_softmax_of_one(record: Record, info: TensorInfo) -> bool:
     if info.layer_type.lower() != "softmax" or record.shape(info.name)[1:] != (1,):
         return False
     lows = record.samples(info.name, "min")
-    return bool(len(lows) and lows.values.min() == 1 and record.shape(info.name)[0] > 1)
+    return bool(len(lows) and lows.values.min() > 0.999 and record.shape(info.name)[0] > 1)
 
 
 def _loss_inputs(record: Record) -> list[dict[str, Any]]:
