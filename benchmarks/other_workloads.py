@@ -42,7 +42,9 @@ def with_keras(variant, steps):
     model.compile(keras.optimizers.Adam(1e-4), loss, jit_compile=variant == "xla")
     with tempfile.TemporaryDirectory() as folder:
         callbacks = [Start(), *([Histograms(folder, write_graph=False)] if variant == "tensorboard" else [])]
-        batches = tf.data.Dataset.from_tensor_slices((X, Y)).repeat()
+        options = tf.data.Options()
+        options.autotune.enabled = False  # or `fit` sometimes stands idle for up to a minute at its end
+        batches = tf.data.Dataset.from_tensor_slices((X, Y)).repeat().with_options(options)
         model.fit(batches, steps_per_epoch=WARM_UP + steps, shuffle=False, verbose=0, callbacks=callbacks)
     return model.get_weights()
 
