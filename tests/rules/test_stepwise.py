@@ -1,5 +1,6 @@
 """Rules as they were written for smdebug, run by hand and as a job checks them."""
 
+import functools
 import importlib
 import textwrap
 
@@ -147,13 +148,14 @@ def test_a_job_checks_each_step_once_and_never_waits(tmp_path, monkeypatch, caps
     monkeypatch.setattr(writer, "FLUSH_SECONDS", 0)
     monkeypatch.setattr(writer, "_DRAIN_SECONDS", 0.01)
     recording, rule = Recording(tmp_path / "trial"), custom(tmp_path, threshold="2.5", ahead="1", signed="True")
+    opened = functools.cache(create_trial)  # as in a job, the rule goes on reading the trial that it was made with
 
     def check_after(*sizes):
         for size in sizes:
             recording.step({"gradient/w": np.full(2, size)})
         count = recording.recorder.steps_begun(modes.TRAIN)
         wait_for(lambda: list(tmp_path.glob("trial/index/*.start.json")), "the trial")
-        trial = create_trial(tmp_path / "trial")
+        trial = opened(tmp_path / "trial")
         wait_for(lambda: len(trial.steps()) == count, "the steps")
         trial._index.patience = 0
         return evaluate(rule, trial)
