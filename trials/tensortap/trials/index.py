@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from tensortap.core import own_trials
 from tensortap.core.errors import (
@@ -99,15 +99,15 @@ class Index:
 
 
 @contextmanager
-def following(indexes: Iterable[Index], follows: bool) -> Iterator[None]:
-    before = {index: index.follows for index in indexes}
+def switched(indexes: Iterable[Index], flag: Literal["follows", "counts_values_only"], on: bool) -> Iterator[None]:
+    before = {index: getattr(index, flag) for index in indexes}
     try:
         for index in before:
-            index.follows = follows
+            setattr(index, flag, on)
         yield
     finally:
-        for index, followed in before.items():
-            index.follows = followed
+        for index, was_on in before.items():
+            setattr(index, flag, was_on)
 
 
 def _is_unbroken(listing: StreamListing, known_last: int) -> bool:

@@ -27,7 +27,7 @@ from tensortap.trials import display
 from tensortap.trials.collection import SavedCollection
 from tensortap.trials.gaps import Gap
 from tensortap.trials.incident import Incident, first_incident
-from tensortap.trials.index import Index, following
+from tensortap.trials.index import Index, switched
 from tensortap.trials.steps import Steps
 from tensortap.trials.tensor import Tensor
 from tensortap.trials.text import by_numbers
@@ -291,5 +291,5 @@ def refresh(trials: Trial | Sequence[Trial]) -> AbstractContextManager[Trial | S
 
 @contextmanager
 def _following(trials: Trial | Sequence[Trial], follows: bool) -> Iterator[Trial | Sequence[Trial]]:
-    with following([trial._index for trial in ([trials] if isinstance(trials, Trial) else trials)], follows):
+    with switched([trial._index for trial in ([trials] if isinstance(trials, Trial) else trials)], "follows", follows):
         yield trials

@@ -46,9 +46,6 @@ class Lifted:
         self.numbers: list[Any] = []
         self.parts: list[tuple[str, list[Any]]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
     @property
     def trains(self) -> bool:
         return any(entry.is_pass for entry in self._entries)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tensortap.core.errors import RuleEvaluationConditionMet
 from tensortap.core.logs import get_logger
+from tensortap.trials.index import switched
 from tensortap.trials.rules.stepwise.required import RequiredTensors
 from tensortap.trials.trial import Trial, no_refresh
 
@@ -51,14 +52,6 @@ class Rule(ABC):
                 raise RuleEvaluationConditionMet(self.rule_name, step)
 
 
-@contextmanager
-def _counting_values_only(trials: Sequence[Trial]) -> Iterator[None]:
+def _counting_values_only(trials: Sequence[Trial]) -> AbstractContextManager[None]:
     """These rules expect values at each of a tensor's steps, but the health record adds steps with only statistics."""
-    before = {trial._index: trial._index.counts_values_only for trial in trials}
-    try:
-        for index in before:
-            index.counts_values_only = True
-        yield
-    finally:
-        for index, counted in before.items():
-            index.counts_values_only = counted
+    return switched((trial._index for trial in trials), "counts_values_only", True)
