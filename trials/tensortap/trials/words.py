@@ -26,6 +26,18 @@ def listed(names: Sequence[str], total: int = 0) -> str:
     return ", ".join(shown) + (f" and {more} more" if more else "")
 
 
+def joined(parts: Sequence[str]) -> str:
+    """All of them, as in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= size:
+            return f"{number(seconds / size)} {unit}"
+    return f"{number(seconds / 1e-3)} ms"
+
+
 def as_layer(name: str) -> str:
     """The layers of a sequential model are only numbered, which in a sentence would read as a count."""
     return f"layer {name}" if name.isdecimal() else name

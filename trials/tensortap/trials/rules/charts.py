@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
 from tensortap.core.kinds import PARAMETERS, Kind
+from tensortap.trials.analysis.record import Record
 from tensortap.trials.analysis.tensor_series import SCALARS
+from tensortap.trials.rules.finding import Finding
 
 Scale = Literal["auto", "log", "linear", "share"]
 TENSOR_KINDS = frozenset(Kind).difference(SCALARS)
@@ -16,7 +19,17 @@ TENSOR_KINDS = frozenset(Kind).difference(SCALARS)
 class RunChart(Enum):
     LOSS = auto()
     LOSS_NEAR_STEP = auto()
+    #: The loss, beside that of a model that ignores its inputs.
+    LOSS_AND_BASELINE = auto()
+    GRADIENT_NORM_NEAR_STEP = auto()
+    ATTENTION_LOGIT = auto()
+    #: The metrics that the finding's `where` names.
+    METRIC = auto()
+    STEP_TIME = auto()
+    MEMORY = auto()
     LEARNING_RATE = auto()
+    #: The learning rate around the finding's step, if it at least doubles there.
+    LEARNING_RATE_JUMP = auto()
     #: The learning rate, unless it is constant.
     CHANGING_LEARNING_RATE = auto()
     #: A weight's norm on each worker, relative to the first.
@@ -50,7 +63,28 @@ class RangeChart:
     kind: Kind
 
 
-ChartSpec = RunChart | StatisticChart | UnitsChart | RangeChart
+#: A number by its label. A pair is a range, from low to high. NaN is left out.
+Bars = Mapping[str, float | tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Measures:
+    """Numbers that a rule compares, as labelled bars. The first is the one at fault."""
+
+    title: str
+    measure: Callable[[Record, Finding], Bars]
+    scale: Literal["linear", "share"] = "linear"
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """Labelled rows of short cells, such as the positions of a sequence. A cell is its text and whether it is wrong."""
+
+    title: str
+    rows: Callable[[Record, Finding], Mapping[str, Sequence[tuple[str, bool]]]]
+
+
+ChartSpec = RunChart | StatisticChart | UnitsChart | RangeChart | Measures | Diagram
 
 LOSS = RunChart.LOSS
 NAMED_TENSORS = StatisticChart("Norm", "l2", fill=False)
@@ -74,4 +108,5 @@ DEAD_UNITS = UnitsChart("Dead units", "dead_units"), LOSS
 SATURATED_UNITS = UnitsChart("Saturated activations", "saturated"), LOSS
 MODEL_INPUT = RangeChart("The model's input", Kind.MODEL_INPUT), LOSS
 MODEL_OUTPUT = RangeChart("The model's output", Kind.MODEL_OUTPUT), LOSS
+METRIC = RunChart.METRIC, LOSS
 LOSS_AND_RATE = LOSS, RunChart.LEARNING_RATE

@@ -10,7 +10,7 @@ from tensortap.trials.rules.builtin import BUILT_IN_RULES
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.rules.rule import Outcome, evaluate
 from tensortap.trials.trial import Trial
-from tensortap.trials.words import counted, listed
+from tensortap.trials.words import counted, joined, listed
 
 _RULES = {rule.name: rule for rule in BUILT_IN_RULES}
 #: Some faults are noticed a step or two after their first effect.
@@ -29,8 +29,7 @@ def run_built_in_rules(trial: Trial) -> tuple[list[Finding], dict[str, Outcome]]
 def checked_families(outcomes: Mapping[str, Outcome]) -> str:
     """How many rules of each family ran and found nothing."""
     clean = Counter(_RULES[name].family for name, one in outcomes.items() if not (one.skipped or one.findings))
-    counts = [f"{counted(count, 'check')} of {family}" for family, count in clean.items()]
-    return " and ".join(filter(None, [", ".join(counts[:-1]), *counts[-1:]]))
+    return joined([f"{counted(count, 'check')} of {family}" for family, count in clean.items()])
 
 
 def _with_what_was_ruled_out(finding: Finding, roots: Sequence[Finding], outcomes: Mapping[str, Outcome]) -> Finding:

@@ -19,7 +19,7 @@ from tensortap.trials.rules import charts
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
-from tensortap.trials.words import as_layer, listed, number
+from tensortap.trials.words import as_layer, joined, listed, number
 
 _HISTORY = 40
 _LEAST_HISTORY = 12
@@ -151,7 +151,7 @@ def _numbers(numbers: Sequence[int], count: int) -> str:
     shown = list(map(str, numbers[:16]))
     if count > len(shown):
         return f"{', '.join(shown)} and {count - len(shown)} more"
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return joined(shown)
 
 
 def _update(record: Record, curve: Curve, spike: _Spike) -> tuple[str, str]:
