@@ -6,8 +6,8 @@ import numpy as np
 
 from tensortap.core.format.events.base import ProbesEvent, ScheduleEvent
 from tensortap.core.sampling import is_certain
-from tensortap.trials.analysis.samples import Samples
 from tensortap.trials.analysis.stored import events_of
+from tensortap.trials.reader.timeline import Ints
 from tensortap.trials.reader.trial import TrialReader
 
 
@@ -17,13 +17,13 @@ class CertainSteps:
         #: A resumed run's steps are numbered from its checkpoint, and its schedule counts from its own start.
         self._first = min((event.step or 0 for event in events_of(trial, ProbesEvent)), default=0)
 
-    def of(self, found: Samples) -> Samples:
+    def of(self, found: Ints) -> Ints:
         """All of them, if the trial does not give its schedule, or too few would be left."""
         if (schedule := self._schedule) is None:
             return found
-        steps = found.steps - self._first
+        steps = found - self._first
         is_kept = np.isin(steps, schedule.listed)
         for interval in schedule.intervals:
             is_kept |= steps % interval == 0
         is_kept[~is_kept] = [is_certain(step, schedule.per_doubling) for step in steps[~is_kept].tolist()]
-        return found.where(is_kept) if is_kept.sum() >= min(len(found), 2) else found
+        return found[is_kept] if is_kept.sum() >= min(len(found), 2) else found

@@ -8,31 +8,26 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tensortap.core.errors import TensortapError, TensorUnavailableForStep
+from tensortap.core.errors import TensortapError
 from tensortap.core.format.events.base import AnyEvent, Event, OptimizerEvent, ProbesEvent
 from tensortap.core.format.events.data import InputSketchEvent, LabelSketchEvent, SketchEvent, TargetSketchEvent
-from tensortap.core.format.events.incidents import SPIKE, IncidentEvent
+from tensortap.core.format.events.incidents import SPIKE
 from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind, TensorInfo
-from tensortap.trials.analysis.certain_steps import CertainSteps
 from tensortap.trials.analysis.loss_curve import Curve
+from tensortap.trials.analysis.sampled import SampledTensors
 from tensortap.trials.analysis.samples import Samples
-from tensortap.trials.analysis.stored import events_of, first_shape, is_named_like_a_matrix, training_mode
+from tensortap.trials.analysis.stored import event_count, events_of, is_named_like_a_matrix, training_mode
 from tensortap.trials.reader.incident import Incident
-from tensortap.trials.reader.series import series_of
-from tensortap.trials.reader.timeline import Ints
 from tensortap.trials.reader.trial import TrialReader
 
 NORMALISATION = re.compile("norm", re.IGNORECASE)
 Sketch = TypeVar("Sketch", bound=SketchEvent)
 #: This many optimizers in a row for the same parameters are a habit of the loop, and no phases of training.
 _RECREATED = 4
-_FIRST_SAMPLES = 8
-_MOST_SAMPLES = 128
-_MOST_FULL_TENSORS = 16
 _records: weakref.WeakKeyDictionary[TrialReader, tuple[object, Record]] = weakref.WeakKeyDictionary()
 
 
@@ -42,7 +37,7 @@ class CannotRun(TensortapError):
 
 def record_of(trial: TrialReader) -> Record:
     """The record that all rules share for as long as the trial has nothing new."""
-    stamp = trial.attempt, trial.status, trial.step_count(), len(trial.events(IncidentEvent.type))
+    stamp = trial.attempt, trial.status, trial.step_count(), event_count(trial)
     if trial not in _records or _records[trial][0] != stamp:
         _records[trial] = stamp, Record(weakref.proxy(trial))
     return _records[trial][1]
@@ -63,7 +58,8 @@ class Record:
         self.stop = self.incident.step + 1 if self.incident else trial.step_count(self.mode)
         self.tensors = sorted((trial.tensor(name).info for name in trial.tensor_names()), key=lambda info: info.order)
         self._samples: dict[tuple[str, str, str | None], Samples] = {}
-        self._shapes: dict[str, tuple[int, ...] | None] = {}
+        self.sampled = SampledTensors(trial, self.mode, self.stop)
+        self._events: dict[type[Event], list[Any]] = {}
 
     @cached_property
     def is_pytorch(self) -> bool:
@@ -82,7 +78,7 @@ class Record:
     @property
     def why_missing(self) -> str:
         """Why a statistic that the health record usually has is not there."""
-        if not events_of(self.trial, ProbesEvent):
+        if not self.all_events(ProbesEvent):
             if self.trial.metadata.get("options", {}).get("health_record") is False:
                 return "Set health_record to true in the config."
             return "An explicit hook saves only its collections. Add them there, or run the script with no hook."
@@ -92,11 +88,17 @@ class Record:
 
     def probes_for(self, kind: type[Event]) -> bool:
         """Whether the adapter checks the training loop for this kind of event."""
-        return any(kind.type in probes.events for probes in events_of(self.trial, ProbesEvent))
+        return any(kind.type in probes.events for probes in self.all_events(ProbesEvent))
+
+    def all_events(self, kind: type[AnyEvent]) -> list[AnyEvent]:
+        """The events of every worker and step, parsed once."""
+        if kind not in self._events:
+            self._events[kind] = events_of(self.trial, kind)
+        return self._events[kind]
 
     def events(self, kind: type[AnyEvent]) -> list[AnyEvent]:
         """The events up to the first NaN, of the first worker that has any. Raises if none could have been seen."""
-        events = events_of(self.trial, kind)
+        events = self.all_events(kind)
         if not events and not self.probes_for(kind):
             raise CannotRun("It needs checks inside the training loop, which this trial's framework or hook lacks.")
         stop = self.stop if self.incident else math.inf
@@ -126,7 +128,7 @@ class Record:
 
     @cached_property
     def optimizers(self) -> list[OptimizerEvent]:
-        return events_of(self.trial, OptimizerEvent)
+        return self.all_events(OptimizerEvent)
 
     @cached_property
     def recreated_optimizers(self) -> list[list[OptimizerEvent]]:
@@ -140,7 +142,7 @@ class Record:
         """The finite values. Empty if the statistic was not recorded."""
         key = name, statistic, worker
         if key not in self._samples:
-            found = self._read(name, statistic, worker)
+            found = self.sampled.samples(name, statistic, worker)
             self._samples[key] = found.where(np.isfinite(found.values))
         return self._samples[key]
 
@@ -162,13 +164,11 @@ class Record:
         return Samples(*tensor.series(statistic, self.mode, worker)).between(0, self.stop)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._shapes:
-            self._shapes[name] = first_shape(self.trial.tensor(name), self.mode)
-        return self._shapes[name] or ()
+        return self.sampled.shape(name) or ()
 
     def is_matrix(self, info: TensorInfo) -> bool:
-        shape = self.shape(info.name)
-        return len(shape) > 1 if self._shapes[info.name] is not None else is_named_like_a_matrix(info)
+        shape = self.sampled.shape(info.name)
+        return is_named_like_a_matrix(info) if shape is None else len(shape) > 1
 
     @cached_property
     def gradients(self) -> dict[str, TensorInfo]:
@@ -272,38 +272,3 @@ class Record:
         non_finite = self.incident is not None and stop >= self.incident.step
         rows = math.prod(shape[:1] if len(shape) != 3 else shape[:2]) if shape else 0
         return Curve(info, loss, stop, contested, non_finite, chance, variance, untrained, rows)
-
-    @cached_property
-    def _certain_steps(self) -> CertainSteps:
-        return CertainSteps(self.trial)
-
-    def _read(self, name: str, statistic: str, worker: str | None) -> Samples:
-        tensor = self.trial.tensor(name)
-        if not tensor.has_statistic(statistic):
-            return Samples()
-        is_full = tensor.has_values and not tensor.is_scalar
-        if is_full and not (tensor.statistics and tensor._stores(statistic)):
-            return self._from_full_tensors(name, statistic, worker)
-        parts = tensor._fields_over(statistic, self.mode, worker, stored_only=is_full)
-        found = Samples(*series_of(statistic, parts)).between(0, self.stop)
-        found = self._certain_steps.of(found)
-        keep = _spread(len(found), _MOST_SAMPLES)
-        return Samples(found.steps[keep], found.values[keep])
-
-    def _from_full_tensors(self, name: str, statistic: str, worker: str | None) -> Samples:
-        tensor = self.trial.tensor(name)
-        found = {}
-        steps = [step for step in tensor.steps(self.mode) if step < self.stop]
-        for index in _spread(len(steps), _MOST_FULL_TENSORS):
-            try:
-                found[steps[index]] = tensor.reduction_value(steps[index], statistic, self.mode, worker)
-            except TensorUnavailableForStep:
-                continue  # another worker saved that step
-        return Samples(np.array(list(found), np.int64), np.array(list(found.values()), np.float64))
-
-
-def _spread(count: int, most: int) -> Ints:
-    """The indices of the first few, and of others evenly up to the last."""
-    if count <= most:
-        return np.arange(count)
-    return np.union1d(np.arange(_FIRST_SAMPLES), np.linspace(0, count - 1, most - _FIRST_SAMPLES).astype(np.int64))

@@ -19,10 +19,17 @@ from tensortap.trials.reader.snapshot import Snapshot, Wanted
 from tensortap.trials.reader.tensor import TensorReader
 from tensortap.trials.reader.timeline import Ints, Timeline
 from tensortap.trials.reader.trial import TrialReader
+from tensortap.trials.reader.view import View
 
 
 def events_of(trial: TrialReader, kind: type[AnyEvent]) -> list[AnyEvent]:
     return [from_stored(kind, stored) for stored in trial.events(kind.type)]
+
+
+def event_count(trial: TrialReader) -> int:
+    return trial._index.read(
+        lambda view: sum(len(worker.contents.events) for worker in view.loaded) if isinstance(view, View) else 0
+    )
 
 
 def timeline_of(trial: TrialReader) -> Timeline:
@@ -105,7 +112,7 @@ def fields_over(tensor: TensorReader, statistic: str, mode: ModeKeys, worker: st
     return tensor._fields_over(statistic, mode, worker)
 
 
-def recorded_steps(tensor: TensorReader, mode: ModeKeys) -> list[int]:
+def recorded_steps(tensor: TensorReader, mode: ModeKeys) -> Ints:
     """The steps at which the tensor was saved in any form."""
     return tensor._steps(mode, show_incomplete_steps=True, values_only=False)
 
@@ -127,7 +134,7 @@ def first_shape(tensor: TensorReader, mode: ModeKeys) -> tuple[int, ...] | None:
     """The shape at the first saved step. Empty if the mode has none, and None if smdebug saved no shape."""
     steps = recorded_steps(tensor, mode)
     try:
-        return tuple(tensor.shape(steps[0], mode)) if steps else ()
+        return tuple(tensor.shape(int(steps[0]), mode)) if len(steps) else ()
     except ShapeUnavailableForStep:
         return None
 

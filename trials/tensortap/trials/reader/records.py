@@ -20,7 +20,7 @@ from tensortap.core.format.tensors import LOCATION_FIELDS, read_tensor, readable
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields, Floats, merge_shards, summarize
 from tensortap.core.stores import Store
-from tensortap.trials.reader.timeline import Ints, pack, unpack
+from tensortap.trials.reader.timeline import Ints, is_ascending, pack, unpack
 
 #: Only smdebug saved strings, and statistics with no shape.
 TEXT = "string"
@@ -86,11 +86,13 @@ class Stored(Records):
     @classmethod
     def of(cls, stream: Stream, column: Column, table: Floats, shift: int) -> Stored:
         steps = table[:, 1] + shift * (table[:, 0] == ModeKeys.TRAIN.value) if shift else table[:, 1]
-        keys, rows = np.unique(pack(table[:, 0], steps), return_index=True)
-        table = table if len(rows) == len(table) and (np.diff(rows) > 0).all() else table[rows]
-        shapes = table[:, 2 : 2 + column.ndim]
+        keys = pack(table[:, 0], steps)
+        if not is_ascending(keys):
+            keys, rows = np.unique(keys, return_index=True)
+            table = table.take(rows, axis=0)
+        sizes = table[:, 2 : 2 + column.ndim].T.copy()  # NumPy is far faster along the long axis
         fields = dict(zip(column.fields, table[:, 2 + column.ndim :].T, strict=True))
-        return cls(stream, column, keys, shapes.astype(np.int64), {**fields, "count": shapes.prod(axis=1)}, (), shift)
+        return cls(stream, column, keys, sizes.astype(np.int64).T, {**fields, "count": sizes.prod(axis=0)}, (), shift)
 
     def take(self, rows: NDArray[Any]) -> Stored:
         fields = {name: values[rows] for name, values in self.fields.items()}

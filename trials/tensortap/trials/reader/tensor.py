@@ -18,7 +18,7 @@ from tensortap.trials.reader.records import Records, has_shape, has_values
 from tensortap.trials.reader.scopes import ScopedIndex
 from tensortap.trials.reader.series import VALUE, can_give, derived, fields_for, series_of, statistic_named, stores
 from tensortap.trials.reader.snapshot import Snapshot, Wanted
-from tensortap.trials.reader.timeline import Ints, as_mode
+from tensortap.trials.reader.timeline import Ints, as_mode, is_ascending
 
 GLOBAL = ModeKeys.GLOBAL
 _SETTINGS = {"values": "set save_raw_tensor", VALUE: "set save_raw_tensor", "shape": "set save_shape"}
@@ -70,14 +70,14 @@ class TensorReader:
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The saved steps: if the tensor has values, only those with values. `series` may have more."""
-        return self._steps(mode, show_incomplete_steps, values_only=True)
+        return list(self._steps(mode, show_incomplete_steps, values_only=True).tolist())
 
-    def _steps(self, mode: ModeKeys, show_incomplete_steps: bool, values_only: bool) -> list[int]:
-        def steps(view: Snapshot) -> list[int]:
+    def _steps(self, mode: ModeKeys, show_incomplete_steps: bool, values_only: bool) -> Ints:
+        def steps(view: Snapshot) -> Ints:
             saved = self._counted(view) if values_only else _any
             found = [r.keys for worker in view.holders(self.name) for r in view.records(self.name, worker, saved)]
             numbers = view.timeline.select(np.concatenate([np.empty(0, np.int64), *found]), mode)[0]
-            return list((numbers if show_incomplete_steps else numbers[numbers < view.complete_below(mode)]).tolist())
+            return numbers if show_incomplete_steps else numbers[numbers < view.complete_below(mode)]
 
         mode = as_mode(mode)
         return self._index.read(steps)
@@ -215,7 +215,8 @@ class TensorReader:
             for records in sorted(view.records(self.name, source, wanted), key=lambda r: not stores(r.column, prefer)):
                 steps, rows = view.timeline.select(records.keys, mode)
                 if (new := ~np.isin(steps, taken)).any():
-                    parts.append((records.take(rows[new]), steps[new]))
+                    is_whole = new.sum() == len(records.keys) and is_ascending(rows)
+                    parts.append((records if is_whole else records.take(rows[new]), steps[new]))
                     taken = np.concatenate([taken, steps])
             if parts:
                 return parts

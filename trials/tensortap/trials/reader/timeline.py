@@ -40,6 +40,10 @@ def pack(modes: Floats, steps: Floats) -> Ints:
     return keys
 
 
+def is_ascending(numbers: NDArray[Any]) -> bool:
+    return bool((numbers[1:] > numbers[:-1]).all())
+
+
 def key_of(mode: ModeKeys, step: int) -> int:
     return mode.value << _STEP_BITS | step
 
@@ -66,6 +70,7 @@ class Timeline:
         by_arrival = np.argsort(rows)
         self.global_steps, first = np.unique(self.globals[by_arrival], return_index=True)
         self._keys_by_number = self.keys[by_arrival][first]
+        self._last_selected: tuple[Ints, ModeKeys, tuple[Ints, NDArray[Any]]] | None = None
 
     def only(self, keys: Ints) -> Timeline:
         """The timeline of those of its steps that are among these keys."""
@@ -88,6 +93,13 @@ class Timeline:
 
     def select(self, keys: Ints, mode: ModeKeys) -> tuple[Ints, NDArray[Any]]:
         """The distinct steps, in a mode's numbering and in order, among these keys; and where each first occurs."""
+        last = self._last_selected  # one tensor after another has the same keys
+        if last is None or last[1] is not mode or not np.array_equal(last[0], keys):
+            last = self._last_selected = keys, mode, self._select(keys, mode)
+        steps, rows = last[2]
+        return steps.copy(), rows.copy()
+
+    def _select(self, keys: Ints, mode: ModeKeys) -> tuple[Ints, NDArray[Any]]:
         if not len(self.keys):
             return keys[:0], keys[:0]
         at = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)

@@ -81,7 +81,7 @@ def _enter(entries: dict[str, Entry], run: Run, reading: TensorSeries, among: in
     mode = run.mode
     passes = run.evaluations(info.name) if reading.is_scalar else None
     if not passes and not any(map(reading.series, _statistics(reading))):
-        mode = next((other for other in (mode, *run.trial.modes()) if recorded_steps(tensor, other)), mode)
+        mode = next((other for other in (mode, *run.trial.modes()) if len(recorded_steps(tensor, other))), mode)
         reading = run.reading(info.name, mode=mode)
     shape = first_shape(tensor, mode)
     axis = "step" if mode is run.mode else f"{mode.name} step"
