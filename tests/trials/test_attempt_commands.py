@@ -13,7 +13,7 @@ from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording.output import Destination
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.sdk.cli import _app
-from tensortap.sdk.cli.verdict import say_verdict
+from tensortap.sdk.verdict import say_verdict
 from tests.support.recording import NumpyOps
 
 LOSS = "loss\x1b[2J\nforged\u202e"

@@ -1,0 +1,111 @@
+"""A diagnosis as text for people."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tensortap.containers.messages import say
+from tensortap.core.terminal import printable
+
+if TYPE_CHECKING:
+    from tensortap.trials import Diagnosis, Finding, Trial
+
+_WIDEST = 120
+
+
+@dataclass(frozen=True)
+class AttemptVerdict:
+    """The diagnosis of one attempt."""
+
+    trial: Trial
+    diagnosis: Diagnosis
+
+
+def launch_verdicts(trial: Trial, diagnosis: Diagnosis) -> list[AttemptVerdict]:
+    """The verdict on each model of the trial's launch, in order. `diagnosis` is that of `trial`'s own attempt."""
+    from tensortap.trials import create_trial, diagnose
+
+    verdicts = []
+    for attempt in trial.launch_attempts:
+        if attempt == trial.attempt:
+            verdicts.append(AttemptVerdict(trial, diagnosis))
+        else:
+            other = create_trial(trial.path, attempt=attempt)
+            verdicts.append(AttemptVerdict(other, diagnose(other)))
+    return verdicts
+
+
+def verdict_lines(verdicts: Sequence[AttemptVerdict], width: int, with_skipped: bool = False) -> Iterator[str]:
+    """The verdicts as text. If there are several, each gets a heading, and a last line sums them up."""
+    for number, verdict in enumerate(verdicts, 1):
+        if len(verdicts) > 1:
+            yield f"Attempt {verdict.trial.attempt} (model {number} of {len(verdicts)}):"
+        yield from finding_lines(verdict.diagnosis, width)
+        if with_skipped:
+            yield from skipped_lines(verdict.diagnosis, width)
+        if verdict.diagnosis.ok:
+            yield from _wrapped(verdict.diagnosis.outcome, "", width)
+        yield verdict.diagnosis.summary(verdict.trial.status)
+    bad = [str(verdict.trial.attempt) for verdict in verdicts if not verdict.diagnosis.ok]
+    if len(verdicts) > 1 and bad:
+        yield f"{len(bad)} of {len(verdicts)} models went badly: attempt{'s' * (len(bad) > 1)} {', '.join(bad)}."
+
+
+def say_verdict(location: str) -> None:
+    """Ends `tensortap run` and `fit`. Their result is the script's, so nothing that goes wrong here may change it."""
+    command = f"tensortap diagnose {shlex.quote(location)}"
+    try:
+        from tensortap.trials import create_trial, diagnose
+
+        trial = create_trial(location)
+        diagnosis = diagnose(trial)
+        width = terminal_width(sys.stderr.isatty()) - len("tensortap: ")
+        for line in verdict_lines(launch_verdicts(trial, diagnosis), width):
+            say(line)
+        if diagnosis.skipped and trial.with_health_record().tensor_names():
+            say(f"See which, and why, with: {command}")
+    except (Exception, KeyboardInterrupt) as error:
+        say(f"The trial was not diagnosed: {str(error) or repr(error)} Try again with: {command}")
+
+
+def terminal_width(is_terminal: bool) -> int:
+    """Lines that go to a pipe are not wrapped."""
+    return max(min(shutil.get_terminal_size().columns, _WIDEST), 40) if is_terminal else sys.maxsize
+
+
+def finding_lines(diagnosis: Diagnosis, width: int) -> Iterator[str]:
+    for finding in diagnosis.findings:
+        yield from _wrapped(f"{finding.severity.upper()} {_heading(finding)}", "", width)
+        yield from _wrapped(finding.message, "  ", width)
+        for symptom in finding.evidence:
+            yield from _wrapped(f"Symptom: {symptom.message}", "  ", width)
+        if finding.fix:
+            yield from _wrapped(f"Fix: {finding.fix}", "  ", width)
+
+
+def skipped_lines(diagnosis: Diagnosis, width: int) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for skipped in diagnosis.skipped:
+        by_reason.setdefault(skipped.reason, []).append(skipped.rule)
+    for reason, rules in by_reason.items():
+        yield from _wrapped(f"SKIPPED {', '.join(rules)}", "", width)
+        yield from _wrapped(reason, "  ", width)
+
+
+def _heading(finding: Finding) -> str:
+    step = "" if finding.step is None else f" at step {finding.step}"
+    return f"{finding.rule}{step}{f' in {finding.where}' if finding.where else ''}"
+
+
+def _wrapped(text: str, indent: str, width: int) -> list[str]:
+    """Names come from users' scripts, so control characters in them are shown and not obeyed."""
+    text = printable(str(text).replace("\n", " "))
+    return textwrap.wrap(
+        text, width, initial_indent=indent, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
