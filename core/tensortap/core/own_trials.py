@@ -18,4 +18,5 @@ def catch_up(location: str) -> int:
     return _versions.get(location, 0)
 
 
-os.register_at_fork(after_in_child=writers.clear)
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=writers.clear)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import socket
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensortap.containers.contract.layout import RESOURCES, Layout
 from tensortap.core.errors import ConfigError
@@ -20,9 +22,12 @@ def host_names(count: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Hosts:
+    """The hosts of a job. With `is_open_ended`, there may be more than `names` lists."""
+
     names: tuple[str, ...] = ("localhost",)
     current: str = "localhost"
     interface: str = "eth0"
+    is_open_ended: bool = False
 
     @classmethod
     def of(cls, layout: Layout) -> Hosts:
@@ -41,10 +46,18 @@ class Hosts:
     def several(self) -> bool:
         return len(self.names) > 1
 
+    @cached_property
+    def master_port(self) -> int:
+        """A job on a loopback may share it with other jobs, so it takes a free port."""
+        if self.several or self.interface != "lo":
+            return MASTER_PORT
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            return int(listener.getsockname()[1])
+
     def new_stream(self, job_name: str) -> keys.Stream:
         """This host's stream. Several hosts derive their token from the job's name, so they form one trial."""
         token = hashlib.sha256(job_name.encode()).hexdigest()[:8] if self.several else keys.new_token()
-        return keys.Stream.new(token, "host", self.rank, len(self.names))
+        return keys.Stream.new(token, "host", self.rank, 0 if self.is_open_ended else len(self.names))
 
 
 ONE_HOST = Hosts()

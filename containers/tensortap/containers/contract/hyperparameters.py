@@ -15,6 +15,7 @@ REGION = "sagemaker_region"
 LOG_LEVEL = "sagemaker_container_log_level"
 TORCH_DISTRIBUTED = "sagemaker_torch_distributed_enabled"
 PYTORCH_DDP = "sagemaker_pytorch_ddp_enabled"
+MULTI_WORKER_MIRRORED = "sagemaker_multi_worker_mirrored_strategy_enabled"
 PROCESSES = "tensortap_processes_per_host"
 #: Where the launcher finds the trial, if that is not where the container writes it.
 TRIAL = "tensortap_trial"
@@ -47,6 +48,9 @@ class Hyperparameters:
         if value is None:
             return ""
         return str(value) if isinstance(value, str | bool) else self._encoded[name]
+
+    def is_on(self, name: str) -> bool:
+        return self.text(name).lower() == "true"
 
     def arguments(self) -> list[str]:
         """The plain list goes first, where an option with several values cannot swallow a positional argument."""

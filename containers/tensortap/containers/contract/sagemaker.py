@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 
 from tensortap.containers.messages import say
+from tensortap.core.aws import is_on_sagemaker as is_on_sagemaker
+from tensortap.core.aws import job_region
 from tensortap.core.stores.libraries import find_boto3
 
 #: SageMaker kills the container 120 seconds after SIGTERM. The rest is for the upload.
 GRACE_SECONDS = 100
-
-
-def is_on_sagemaker() -> bool:
-    return os.environ.get("TRAINING_JOB_ARN", "").count(":") >= 5
 
 
 def stop_this_job() -> None:
@@ -22,10 +20,12 @@ def stop_this_job() -> None:
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 
-    _, _, _, region, _, resource = os.environ["TRAINING_JOB_ARN"].split(":", 5)
-    name = os.environ.get("TRAINING_JOB_NAME") or resource.rpartition("/")[2]
+    name = os.environ.get("TRAINING_JOB_NAME") or os.environ["TRAINING_JOB_ARN"].rpartition("/")[2]
     config = Config(connect_timeout=5, read_timeout=10, retries={"mode": "standard", "total_max_attempts": 3})
+    client = boto3.session.Session().client("sagemaker", job_region(), config=config)
     try:
-        boto3.session.Session().client("sagemaker", region, config=config).stop_training_job(TrainingJobName=name)
+        client.stop_training_job(TrainingJobName=name)
     except (BotoCoreError, ClientError) as error:
+        if isinstance(error, ClientError) and error.response["Error"].get("Code") == "ValidationException":
+            return  # the job is no longer in progress: another of its hosts has stopped it
         say(f"SageMaker will list this job as Completed, as it could not be told that it was stopped: {error}")

@@ -24,9 +24,11 @@ def download(uri: str, folder: Path) -> list[Path]:
     objects = store.list("")
     bucket, key = split_s3(uri)
     if not objects and key and not uri.endswith("/"):
+        from tensortap.core.stores.s3 import S3Store  # `open_store` has found boto3
+
         parent, _, start = key.rpartition("/")
-        store = open_store(f"s3://{bucket}/{parent}")
-        objects = {name: size for name, size in store.list("").items() if name.startswith(start)}
+        store = S3Store(bucket, parent)
+        objects = store.list_starting(start)
     if not objects:
         raise ConfigError(f"There is nothing at {uri}. Check the path.")
     say(f"Downloading {len(objects)} file(s), {sum(objects.values()) / 1e6:.1f} MB, from {uri}")

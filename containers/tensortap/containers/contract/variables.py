@@ -9,9 +9,13 @@ import re
 from typing import Any
 
 from tensortap.containers.contract import hyperparameters as names
-from tensortap.containers.contract.hosts import MASTER_PORT, Hosts
+from tensortap.containers.contract.hosts import Hosts
 from tensortap.containers.contract.hyperparameters import Hyperparameters
 from tensortap.containers.contract.layout import CHANNELS, FILES_CHANNEL, RESOURCES, Layout
+from tensortap.core.aws import region_from_environment
+
+#: The port of each worker in TF_CONFIG, as in AWS's TensorFlow images.
+_TF_WORKER_PORT = 8890
 
 
 def gpu_count() -> int:
@@ -22,11 +26,16 @@ def gpu_count() -> int:
 
 
 def network_variables(hosts: Hosts) -> dict[str, str]:
-    """The default variables with which `torch.distributed` reaches the other hosts."""
-    if not hosts.several:
-        return {}
-    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), hosts.interface)
-    return {"MASTER_ADDR": hosts.names[0], "MASTER_PORT": str(MASTER_PORT), **interfaces}
+    """The default variables with which the workers of `torch.distributed` meet, on one host too."""
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if hosts.several else (), hosts.interface)
+    return {"MASTER_ADDR": hosts.names[0], "MASTER_PORT": str(hosts.master_port), **interfaces}
+
+
+def _tf_config(hosts: Hosts) -> str:
+    """The cluster for MultiWorkerMirroredStrategy: one worker on each host, of which the first is the chief."""
+    workers = [f"{name}:{_TF_WORKER_PORT}" for name in hosts.names]
+    task = {"index": hosts.rank, "type": "worker"}
+    return json.dumps({"cluster": {"worker": workers}, "environment": "cloud", "task": task})
 
 
 def sagemaker_variables(
@@ -65,10 +74,11 @@ def sagemaker_variables(
         "resource_config": resources,
         "user_entry_point": program,
     }
+    switches = {name: value for name, value in given.all.items() if re.fullmatch("sagemaker_.*_enabled", name)}
     folders = {name: str(layout.channel(name)) for name in channels}
     training = {
         **shared,
-        "additional_framework_parameters": {},
+        "additional_framework_parameters": switches,
         "channel_input_dirs": folders,
         "hyperparameters": given.user,
         "is_master": host == hosts[0],
@@ -80,10 +90,10 @@ def sagemaker_variables(
         "channels": sorted(channels),
         "checkpoint_dir": given.text(names.CHECKPOINTS) or str(layout.checkpoints),
         "current_host_rank": place.rank,
-        "framework_params": {},
+        "framework_params": switches,
         "host_count": len(hosts),
         "master_addr": hosts[0],
-        "master_port": MASTER_PORT,
+        "master_port": place.master_port,
         "hps": given.user,
         "training_env": training,
         "user_args": given.arguments(),
@@ -94,7 +104,9 @@ def sagemaker_variables(
             # SageMaker keeps a hyphen, which no shell can read, so both spellings are set.
             for spelling in (name.replace("=", "_"), re.sub(r"\W", "_", name)):
                 variables[prefix + spelling.upper()] = _text(value)
-    region = given.text(names.REGION) or os.environ.get("AWS_DEFAULT_REGION", "")
+    if given.is_on(names.MULTI_WORKER_MIRRORED):
+        variables["TF_CONFIG"] = _tf_config(place)
+    region = given.text(names.REGION) or region_from_environment() or ""
     return {**variables, "TRAINING_JOB_NAME": job_name, "SAGEMAKER_JOB_NAME": job_name, "SAGEMAKER_REGION": region}
 
 

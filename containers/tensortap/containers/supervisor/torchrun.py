@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import socket
 
 from tensortap.containers.contract import hyperparameters as names
-from tensortap.containers.contract.hosts import MASTER_PORT, Hosts
+from tensortap.containers.contract.hosts import Hosts
 from tensortap.containers.contract.hyperparameters import Hyperparameters
 from tensortap.containers.contract.variables import gpu_count
 from tensortap.containers.supervisor.child import Command
@@ -16,18 +15,17 @@ _MEETING_SECONDS = 900
 
 
 def uses_torchrun(given: Hyperparameters) -> bool:
-    return any(given.text(name).lower() == "true" for name in (names.TORCH_DISTRIBUTED, names.PYTORCH_DDP))
+    return given.is_on(names.TORCH_DISTRIBUTED) or given.is_on(names.PYTORCH_DDP)
 
 
 def under_torchrun(script: Command, given: Hyperparameters, hosts: Hosts, grace: float) -> Command:
-    address, port = (hosts.names[0], MASTER_PORT) if hosts.several else ("127.0.0.1", _free_port())
     # The spelling with underscores is the one that every version of torchrun takes.
     options = {
         "nnodes": len(hosts.names),
         "node_rank": hosts.rank,
         "nproc_per_node": given.all.get(names.PROCESSES) or gpu_count() or 1,
-        "master_addr": address,
-        "master_port": port,
+        "master_addr": hosts.names[0] if hosts.several else "127.0.0.1",
+        "master_port": hosts.master_port,
         "rdzv_conf": f"timeout={_MEETING_SECONDS}",
     }
     launcher = (script.python, "-m", "torch.distributed.run", *(f"--{name}={value}" for name, value in options.items()))
@@ -35,9 +33,3 @@ def under_torchrun(script: Command, given: Hyperparameters, hosts: Hosts, grace:
     arguments = (*launcher, "--no_python", "--", *(part.replace("$", "$$") for part in script.arguments))
     variables = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(max(int(grace) - 5, 1)), **script.variables}
     return dataclasses.replace(script, arguments=arguments, variables=variables)
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])

@@ -29,5 +29,8 @@ class Store(Readable, Protocol):
     def folders(self) -> tuple[str, ...]:
         """The names of the folders at the top of the store, sorted."""
 
+    def below(self, folder: str) -> Store:
+        """The store of one of `folders()`."""
+
     def delete(self, key: str) -> None:
         """Deleting what is not there is no error."""

@@ -94,6 +94,9 @@ class FolderStore:
     def folders(self) -> tuple[str, ...]:
         return tuple(sorted(entry.name for entry in self._entries("") if entry.is_dir()))
 
+    def below(self, folder: str) -> FolderStore:
+        return FolderStore(self.path(folder))
+
     def _entries(self, folder: str) -> tuple[os.DirEntry[str], ...]:
         try:
             with os.scandir(self.path(folder)) as entries:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,10 +19,12 @@ from botocore.exceptions import (
     ClientError,
     IncompleteReadError,
     NoCredentialsError,
+    ReadTimeoutError,
     ResponseStreamingError,
 )
 
 from tensortap.core import environment
+from tensortap.core.aws import region_from_environment
 from tensortap.core.errors import ObjectMissing, StoreError
 
 if TYPE_CHECKING:
@@ -38,6 +41,9 @@ _STALE_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "Tok
 _ATTEMPTS = 3
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 8
+_READ_SECONDS = 30
+_AWS_ENDPOINT = re.compile(r"\w+://[^/]*\.(amazonaws\.com(\.cn)?|api\.aws)(:\d+)?(/.*)?")
+_CHECKSUMS = "request_checksum_calculation"
 
 
 class S3Store:
@@ -61,11 +67,15 @@ class S3Store:
     def _client(self) -> S3Client:
         config = Config(
             connect_timeout=5,
-            read_timeout=30,
+            read_timeout=_READ_SECONDS,
             max_pool_connections=32,
             retries={"mode": "standard", "total_max_attempts": _ATTEMPTS if self._retries else 1},
         )
-        return (self._session or boto3.session.Session()).client("s3", config=config)
+        session = self._session or boto3.session.Session(region_name=region_from_environment())
+        client = session.client("s3", config=config)
+        if _sends_unwanted_checksums(client):
+            return session.client("s3", config=config.merge(Config(request_checksum_calculation="when_required")))
+        return client
 
     @contextmanager
     def _explained(self, verb: str, key: str) -> Iterator[None]:
@@ -123,7 +133,8 @@ class S3Store:
             return b""
         span = f"bytes={start}-{'' if stop is None else stop - 1}"
         for _ in range(_ATTEMPTS - 1):
-            with suppress(IncompleteReadError, ResponseStreamingError):  # botocore's retries end with the headers
+            # botocore's own retries end with the headers.
+            with suppress(IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
                 return self._get(key, span)
         return self._get(key, span)
 
@@ -136,8 +147,12 @@ class S3Store:
             raise
 
     def list(self, folder: str) -> dict[str, int]:
-        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
-        with self._explained("list", folder):
+        return self.list_starting(f"{folder}/" if folder else "")
+
+    def list_starting(self, start: str) -> dict[str, int]:
+        """The size of each object whose key begins with `start`."""
+        prefix = self._prefix + start
+        with self._explained("list", start.removesuffix("/")):
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
             objects = [(item["Key"], item["Size"]) for page in pages for item in page.get("Contents", ())]
         return {key.removeprefix(self._prefix): size for key, size in sorted(objects) if not key.endswith("/")}
@@ -149,6 +164,19 @@ class S3Store:
             prefixes = [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", ())]
         return tuple(sorted(prefix.removeprefix(self._prefix).rstrip("/") for prefix in prefixes))
 
+    def below(self, folder: str) -> S3Store:
+        """The store shares this one's connections."""
+        inner = S3Store(self._bucket, self._prefix + folder, retries=self._retries, session=self._session)
+        vars(inner)["_client"] = self._client
+        return inner
+
     def delete(self, key: str) -> None:
         with self._explained("delete", key):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+
+def _sends_unwanted_checksums(client: S3Client) -> bool:
+    """From version 1.36, botocore adds a checksum to each upload, in a form that many servers but AWS's refuse."""
+    is_asked_for = f"AWS_{_CHECKSUMS.upper()}" in os.environ
+    is_sent = getattr(client.meta.config, _CHECKSUMS, None) == "when_supported"
+    return is_sent and not is_asked_for and not _AWS_ENDPOINT.fullmatch(client.meta.endpoint_url)
