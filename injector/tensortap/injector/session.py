@@ -52,6 +52,8 @@ class Session:
         self.locate: Callable[[], tuple[int, int]] | None = None
         self.idle_reason = ""
         self.before_flush: list[Callable[[bool], None]] = []
+        #: These are given each recorder as it is made, the first of each attempt.
+        self.on_recorder: list[Callable[[Recorder], None]] = []
         self.versions: dict[str, str] = {}
         self.undo = ExitStack()
         #: True while Keras computes with PyTorch, whose adapter then stands aside so that nothing is recorded twice.
@@ -73,6 +75,8 @@ class Session:
             for gap in self._gaps.items():
                 self.current.gap(*gap)
             _recording.add(self)
+            for adopt in self.on_recorder:
+                adopt(self.current)
         elif config != self.current.config:
             self._settle(False)
             self.current = self.current.successor(config)
@@ -214,7 +218,8 @@ class _Recording:
 
 
 _recording = _Recording()
-os.register_at_fork(after_in_child=_recording.forget)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_recording.forget)
 _session: Session | None = None
 
 

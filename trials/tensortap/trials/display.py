@@ -42,24 +42,35 @@ def trial_html(trial: TrialReader) -> str | None:
         found = facts.trial_facts(trial)
         tensors = sorted(map(trial.tensor, trial.tensor_names()), key=lambda tensor: tensor.info.order)
         rows = [(one.name, one.info.kind.value, one.info.layer_type, _holds(one)) for one in tensors[:_MOST_ROWS]]
-        parts = [_table((), facts.summary_rows(trial.with_health_record(), found))]
+        parts = [html_table((), facts.summary_rows(trial.with_health_record(), found))]
         losses = loss_facts(trial)
     except (TensortapError, OSError):
         return None
     if losses:
-        parts.append(_table(facts.LOSS_HEADERS, [list(loss.values()) for loss in losses[:_MOST_ROWS]]))
+        parts.append(html_table(facts.LOSS_HEADERS, [list(loss.values()) for loss in losses[:_MOST_ROWS]]))
     if rows:
         title = "Tensors" if len(rows) == len(tensors) else f"The first {len(rows)} tensors; tensor_names() has all"
-        parts.append(f"<details><summary>{title}</summary>{_table(('name', 'kind', 'layer', 'holds'), rows)}</details>")
-    # The classes keep MathJax from reading what lies between two dollar signs.
+        parts.append(f"<details><summary>{title}</summary>{html_table(('name', 'kind', 'layer', 'holds'), rows)}</details>")
+    return html_block(parts)
+
+
+def html_block(parts: Iterable[str]) -> str:
+    """Wraps HTML for a notebook. The classes keep MathJax from reading what lies between two dollar signs."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def html_text(value: Any) -> str:
+    """A value as HTML that shows it as text."""
+    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(str(value))
+    # JupyterLab looks for mathematics whatever the class, but not in code.
+    return f"<code>{html.escape(text)}</code>" if {"$", "\\"} & set(text) else html.escape(text)
 
 
 def _holds(tensor: TensorReader) -> str:
     return "values" if tensor.has_values else "statistics" if tensor.statistics else "shape"
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def html_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """An HTML table. With no `headers`, each row's first cell is its header."""
     head = "".join(_cell("th", header) for header in headers)
     lines = (
@@ -70,7 +81,4 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def _cell(tag: str, value: Any) -> str:
-    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(str(value))
-    # JupyterLab looks for mathematics whatever the class, but not in code.
-    inner = f"<code>{html.escape(text)}</code>" if {"$", "\\"} & set(text) else html.escape(text)
-    return f'<{tag} style="text-align: left">{inner}</{tag}>'
+    return f'<{tag} style="text-align: left">{html_text(value)}</{tag}>'

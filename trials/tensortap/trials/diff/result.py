@@ -73,7 +73,8 @@ class Diff:
             record.
         summary: The verdict as a sentence.
         notes: Sentences on what was not compared, and on how far the verdict goes.
-        settings: Of the sections `hyperparameter`, `argument`, `optimizer`, `version` and `run`.
+        settings: Of the sections `hyperparameter`, `argument`, `optimizer`, `trainer`, `tracker`, `seed`,
+            `parameters`, `git`, `version` and `run`.
         model: Of the sections `model`, `loss`, `layer`, `shape` and `dtype`.
         only_in_a, only_in_b: Tensors that the other side lacks, though it recorded others of their kind.
         compared_tensors, compared_steps: How many had numbers on both sides.

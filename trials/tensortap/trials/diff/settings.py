@@ -23,8 +23,8 @@ _RAY_WORKER = os.path.join("workers", "default_worker.py")
 def changed_settings(a: Side, b: Side, notes: list[str]) -> Iterator[Change]:
     # A value that only one side was recorded with is compared by its digest.
     secrets = Secrets({}, kept_names(a.trial.metadata) & kept_names(b.trial.metadata))
-    ours = _settings(a, secrets)
-    theirs = _settings(b, secrets)
+    ours = settings_of(a, secrets)
+    theirs = settings_of(b, secrets)
     for section in ours:
         one = ours[section]
         other = theirs[section]
@@ -44,7 +44,7 @@ def changed_settings(a: Side, b: Side, notes: list[str]) -> Iterator[Change]:
                 yield Change(section, name, *values)
 
 
-def _settings(side: Side, secrets: Secrets) -> dict[str, dict[str, Any] | None]:
+def settings_of(side: Side, secrets: Secrets) -> dict[str, dict[str, Any] | None]:
     """A run's settings by section, with None for a section that the trial does not have."""
     facts = secrets.conceal_metadata(side.trial.metadata)
     script = facts.get("script", "")
@@ -54,6 +54,11 @@ def _settings(side: Side, secrets: Secrets) -> dict[str, dict[str, Any] | None]:
         "hyperparameter": _flat(facts.get("hyperparameters")),
         "argument": _options(arguments) if isinstance(arguments, list) and not script.endswith(_RAY_WORKER) else None,
         "optimizer": secrets.scrub_all(_optimizers(side)) or None,
+        "trainer": _flat(facts.get("trainer")),
+        "tracker": _flat(facts.get("tracker")),
+        "seed": _flat(facts.get("seeds")),
+        "parameters": _flat(facts.get("parameters")),
+        "git": _flat(facts.get("git")),
         "version": _flat(facts.get("versions")),
         "run": {"script": os.path.basename(script) or None, "status": side.trial.status, **run},
     }
