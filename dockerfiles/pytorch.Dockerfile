@@ -6,7 +6,7 @@ ARG BASE_IMAGE=python:3.11-slim
 # A stage of its own keeps the wheels out of the image.
 FROM ${BASE_IMAGE} AS libraries
 ARG PIP_NO_INDEX=0
-# For CUDA, name another of PyTorch's indexes, such as .../whl/cu130.
+# With --cuda, framework.txt is empty and pip's own build of torch is used, unless this names an index such as .../whl/cu130.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PIP_FIND_LINKS=/wheels PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python3 -m venv --system-site-packages /opt/venv

@@ -11,9 +11,9 @@ from tensortap.core.errors import TensortapError
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Takes `train`, or `supervise FOLDER`. Returns the exit code."""
+    """Takes `train [COMMAND...]`, or `supervise FOLDER`. Returns the exit code."""
     try:
-        return run.supervise_in_image(Path(arguments[1])) if arguments[0] == "supervise" else train.main()
+        return run.supervise_in_image(Path(arguments[1])) if arguments[0] == "supervise" else train.main(arguments[1:])
     except (TensortapError, OSError) as error:
         say(str(error))
         return 2

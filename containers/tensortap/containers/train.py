@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensortap.containers import relay
+from tensortap.containers import instance, relay, wrapper
 from tensortap.containers.contract import hyperparameters as names
 from tensortap.containers.contract import sagemaker
 from tensortap.containers.contract.hosts import Hosts
 from tensortap.containers.contract.hyperparameters import Hyperparameters
-from tensortap.containers.contract.layout import FILES_CHANNEL, HYPERPARAMETERS, Layout
+from tensortap.containers.contract.layout import FILES_CHANNEL, HYPERPARAMETERS, RESOURCES, Layout
 from tensortap.containers.contract.requirements import overlay_environment
 from tensortap.containers.contract.transfer import unpack
 from tensortap.containers.contract.variables import network_variables, sagemaker_variables
@@ -27,27 +28,47 @@ from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
 from tensortap.containers.supervisor.rules.checking import checked_rules
 from tensortap.containers.supervisor.rules.webhook_variables import with_webhooks
-from tensortap.containers.supervisor.signals import GRACE_VARIABLE, Signals, caught_signals, grace_seconds
+from tensortap.containers.supervisor.signals import GRACE_VARIABLE, STOPPING, Signals, caught_signals, grace_seconds
 from tensortap.containers.supervisor.supervisor import JobOutcome, Supervisor, script_variables, time_limit
 from tensortap.core import environment
 from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.secrets import Secrets
 
+#: As the command of `train`: AWS's training toolkit if the image has it, and else the script itself.
+TOOLKIT = "--toolkit"
+_TOOLKIT_PACKAGE = "sagemaker_training"
+#: The hyperparameters that ask for a way of starting workers that only AWS's toolkit has, with what they ask for.
+MPI_DISTRIBUTIONS = {
+    "sagemaker_mpi_enabled": "MPI",
+    "sagemaker_distributed_dataparallel_enabled": "SageMaker's data parallel library, which pytorchddp also means",
+}
+TOOLKIT_DISTRIBUTIONS = {
+    **MPI_DISTRIBUTIONS,
+    "sagemaker_parameter_server_enabled": "parameter servers",
+    "sagemaker_pytorch_xla_multi_worker_enabled": "PyTorch XLA",
+}
+DISTRIBUTION_ADVICE = (
+    "Use the distribution torch_distributed for PyTorch, or multi_worker_mirrored_strategy for TensorFlow."
+)
 
-def main() -> int:
+
+def main(command: Sequence[str] = ()) -> int:
     if sagemaker.is_on_sagemaker():
         os.environ.setdefault(GRACE_VARIABLE, str(sagemaker.GRACE_SECONDS))
     with caught_signals() as signals, relay.connect_loopback():
-        outcome = train(Layout(), signals, {})
+        outcome = train(Layout(), signals, {}, command)
         if outcome.by_watch and sagemaker.is_on_sagemaker():
             sagemaker.stop_this_job()
     # A platform takes any other code for a failure, and cannot know that the job stopped itself.
     return 0 if outcome.by_watch else outcome.exit_code
 
 
-def train(layout: Layout, signals: Signals, variables: Mapping[str, str]) -> JobOutcome:
-    """Runs the job in `layout`. The script gets `variables` on top of our environment."""
+def train(layout: Layout, signals: Signals, variables: Mapping[str, str], command: Sequence[str] = ()) -> JobOutcome:
+    """Runs the job in `layout`. The script gets `variables` on top of our environment.
+
+    `command` is another launcher, which then fetches and starts the script in its own way.
+    """
     secrets = Secrets({**os.environ, **variables})
     try:
         for folder in (layout.model, layout.output / "data", layout.output / "intermediate"):
@@ -57,7 +78,7 @@ def train(layout: Layout, signals: Signals, variables: Mapping[str, str]) -> Job
         secrets = given.secrets({**os.environ, **variables}, parse_config(document or {}).options.keep_arguments)
         with tempfile.TemporaryDirectory(prefix="tensortap-", ignore_cleanup_errors=True) as scratch:
             base = {**script_variables(), **variables}
-            outcome = _run(layout, given, document, secrets, signals, base, Path(scratch))
+            outcome = _run(layout, given, document, secrets, signals, base, Path(scratch), command)
     except (TensortapError, OSError) as error:
         outcome = JobOutcome("failed", 2, secrets.scrub(str(error)))
     if outcome.reason:
@@ -88,10 +109,15 @@ def _run(
     signals: Signals,
     base: Mapping[str, str],
     scratch: Path,
+    command: Sequence[str],
 ) -> JobOutcome:
     job_name = given.text(names.JOB_NAME) or os.environ.get("TRAINING_JOB_NAME", "")
     hosts = Hosts.of(layout)
-    commands = _commands(layout, given, hosts, job_name, base, scratch)
+    if sagemaker.is_on_sagemaker() and list(command) in ([], [TOOLKIT]):
+        instance_type = (layout.read_config(RESOURCES) or {}).get("current_instance_type", "")
+        base = {**instance.nccl_variables(instance_type, hosts), **base, **instance.hostname_variables(hosts, scratch)}
+        instance.await_hosts(hosts, give_up=lambda: not STOPPING.isdisjoint(tuple(signals)))
+    commands = _under_launcher(command, given, base) or _commands(layout, given, hosts, job_name, base, scratch)
     watches = [time_limit(float(given.all[names.MAX_RUN]))] if names.MAX_RUN in given.all else []
 
     recording = notices = None
@@ -108,9 +134,30 @@ def _run(
     return outcome
 
 
+def _under_launcher(command: Sequence[str], given: Hyperparameters, variables: Mapping[str, str]) -> list[Command]:
+    """Empty if there is no other launcher, and we start the script."""
+    if list(command) == [TOOLKIT]:
+        has_toolkit = importlib.util.find_spec(_TOOLKIT_PACKAGE) is not None
+        command = [sys.executable, "-m", f"{_TOOLKIT_PACKAGE}.cli.train"] if has_toolkit else []
+    if not command:
+        return []
+    name = given.text(names.PROGRAM) or "The script"
+    return [Command(name, (sys.executable, "-m", wrapper.__name__, *command), variables, batch=True)]
+
+
+def asked_distribution(given: Hyperparameters, kinds: Mapping[str, str]) -> str | None:
+    """The first of `kinds` that the job asks for."""
+    return next((kind for name, kind in kinds.items() if given.text(name).lower() == "true"), None)
+
+
 def _commands(
     layout: Layout, given: Hyperparameters, hosts: Hosts, job_name: str, base: Mapping[str, str], scratch: Path
 ) -> list[Command]:
+    if kind := asked_distribution(given, TOOLKIT_DISTRIBUTIONS):
+        raise ConfigError(
+            f"The job asks for {kind}. tensortap cannot start that, and each host would train alone. "
+            f"{DISTRIBUTION_ADVICE}"
+        )
     program = given.text(names.PROGRAM) or os.environ.get("SAGEMAKER_PROGRAM", "")
     code = _code(layout, given)
     if not program or not (code / program).is_file():

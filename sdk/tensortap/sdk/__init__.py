@@ -6,8 +6,10 @@ from tensortap.sdk.debugger.configs import CollectionConfig, DebuggerHookConfig,
 from tensortap.sdk.debugger.rules import ProfilerRule, Rule
 from tensortap.sdk.estimators.estimator import Estimator
 from tensortap.sdk.estimators.frameworks import MXNet, PyTorch, TensorFlow
+from tensortap.sdk.inputs import TrainingInput
 from tensortap.sdk.job import JobFailed, TrainingJob
 from tensortap.sdk.official import add_debugger
+from tensortap.sdk.session import Session, get_execution_role
 
 __all__ = [
     "CollectionConfig",
@@ -18,10 +20,13 @@ __all__ = [
     "ProfilerRule",
     "PyTorch",
     "Rule",
+    "Session",
     "TensorBoardOutputConfig",
     "TensorFlow",
+    "TrainingInput",
     "TrainingJob",
     "add_debugger",
+    "get_execution_role",
     "rule_configs",
 ]
 

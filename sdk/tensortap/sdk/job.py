@@ -6,12 +6,18 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
+from tensortap.core import launched
 from tensortap.core.config import RuleSpec
 from tensortap.core.errors import TensortapError
 from tensortap.core.terminal import printable
 from tensortap.sdk.plan import JobPlan
+
+RUNNING = ("InProgress", "Stopping")
+_known_jobs: WeakValueDictionary[str, TrainingJob] = WeakValueDictionary()
 
 
 class JobFailed(TensortapError, RuntimeError):
@@ -30,6 +36,13 @@ class TrainingJob(ABC):
     def __init__(self, plan: JobPlan) -> None:
         self._plan = plan
         self.name = self.job_name = plan.name
+        _known_jobs[plan.name] = self
+        if plan.trial:
+            launched.expect(plan.trial, partial(_is_known_to_run, plan.name))
+
+    @property
+    def model_data(self) -> str:
+        return self._plan.model_data
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -52,6 +65,16 @@ class TrainingJob(ABC):
 
         Raises `JobFailed`, or `TimeoutError` after `timeout` seconds, in which case the job goes on.
         """
+
+
+def find_known_job(name: str) -> TrainingJob | None:
+    """A job that this process has started or attached to, and still refers to."""
+    return _known_jobs.get(name)
+
+
+def _is_known_to_run(name: str) -> bool:
+    job = find_known_job(name)
+    return job is not None and job.describe()["TrainingJobStatus"] in RUNNING
 
 
 def rule_statuses(

@@ -10,11 +10,12 @@ from datetime import datetime, timezone
 from typing import Any
 
 from tensortap.containers.contract import hyperparameters as names
+from tensortap.containers.images.frameworks import Framework, find_framework
 from tensortap.core.config import RuleSpec, parse_config
 from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError
 from tensortap.core.secrets import Secrets
-from tensortap.core.stores import is_s3, open_store, split_s3
+from tensortap.core.stores import is_s3, open_store
 
 Location = str | os.PathLike[str]
 DEFAULT_OUTPUT = "trials-out"
@@ -22,6 +23,7 @@ TENSORBOARD_IN_CONTAINER = "/opt/ml/output/tensorboard"
 _NAME_LENGTH = 63
 _DISTRIBUTION = '{"torch_distributed": {"enabled": True}}'
 _TORCHRUN = ("torch_distributed", "pytorchddp")
+_MIRRORED = "multi_worker_mirrored_strategy"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,15 +31,19 @@ class JobPlan:
     """Every path is absolute, or on S3.
 
     Attributes:
-        image: None for the framework's own image.
+        image: None for an image of the framework, in `framework_version` and `py_version`.
         source: A folder, a tar file or one script. None when the image holds the code.
         hyperparameters: All of hyperparameters.json.
+        channels: The path of each channel that has one.
+        channel_settings: What a `TrainingInput` adds to a channel's path, or all of a channel that is a file system,
+            in the form of CreateTrainingJob.
         output: Where model.tar.gz goes.
         debug: debughookconfig.json less its paths. Like `trial`, it is None when nothing is recorded.
         container_trial: Where the script writes the trial inside a container, if not in the usual place.
         checkpoints: A folder whose files the job starts with, in `container_checkpoints`, and adds to.
         tensorboard: Where the event files that are written to `container_tensorboard` go.
         cloud: The fields of `CloudSettings`, which local back ends ignore.
+        not_kept: For a job that was found by its name, its settings that no estimator of ours can repeat.
     """
 
     name: str
@@ -53,6 +59,9 @@ class JobPlan:
     trial: str | None
     debug: dict[str, Any] | None
     container_trial: str | None
+    framework_version: str | None = None
+    py_version: str | None = None
+    channel_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     hosts: int = 1
     checkpoints: str | None = None
     container_checkpoints: str | None = None
@@ -61,6 +70,7 @@ class JobPlan:
     gpus: str | int | None = None
     shm_size: str | int | None = None
     cloud: dict[str, Any] = field(default_factory=dict)
+    not_kept: list[str] = field(default_factory=list)
 
     @property
     def max_run(self) -> float:
@@ -73,6 +83,10 @@ class JobPlan:
     @property
     def rules(self) -> tuple[RuleSpec, ...]:
         return rules_of(self.debug or {})
+
+    def own_image(self, cuda: bool) -> Framework:
+        """The image of tensortap's that suits the job. Raises `ConfigError` if there is none."""
+        return find_framework(str(self.framework)).variant(self.framework_version, self.py_version, cuda)
 
     def secrets(self) -> Secrets:
         keep = parse_config(self.debug or {}).options.keep_arguments
@@ -103,18 +117,6 @@ def check_job_name(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII) or len(name) > _NAME_LENGTH:
         raise ConfigError(f"job_name is {name!r}. Use up to {_NAME_LENGTH} letters, digits and hyphens.")
     return name
-
-
-def plan_channels(inputs: Location | Mapping[str, Location] | None) -> dict[str, str]:
-    named = {} if inputs is None else inputs if isinstance(inputs, Mapping) else {"training": inputs}
-    channels = {}
-    for name, path in named.items():
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
-            raise ConfigError(f"{name!r} cannot name a channel. Use up to 64 letters, digits, hyphens and underscores.")
-        channels[name] = existing(path, f"The channel {name!r}")
-        if is_s3(channels[name]) and os.fspath(path).endswith("/") and split_s3(channels[name])[1]:
-            channels[name] += "/"  # a folder, and not the start of a name
-    return channels
 
 
 def plan_source(entry_point: Location | None, source_dir: Location | None) -> tuple[str | None, str | None]:
@@ -152,15 +154,21 @@ def distribution_hyperparameters(distribution: object) -> dict[str, Any]:
     for kind, options in (distribution or {}).items():
         if isinstance(options, Mapping) and options.get("enabled") is False:
             continue
-        if kind not in _TORCHRUN:
-            raise ConfigError(f"distribution has {kind!r}, which is not supported. Give {_DISTRIBUTION}.")
+        if kind not in (*_TORCHRUN, _MIRRORED):
+            raise ConfigError(
+                f"distribution has {kind!r}, which is not supported: only AWS's toolkit starts its workers. Give "
+                f"{_DISTRIBUTION} for PyTorch, or the same with {_MIRRORED} for TensorFlow."
+            )
         if not isinstance(options, Mapping) or options.get("enabled") is not True:
             raise ConfigError(f"distribution has {options!r} for {kind!r}. Give {_DISTRIBUTION}.")
-        if unknown := sorted(map(str, options.keys() - {"enabled", "processes_per_host"})):
-            raise ConfigError(f"distribution has {unknown[0]!r} for {kind!r}. Use enabled and processes_per_host.")
-        found[names.TORCH_DISTRIBUTED] = True
+        known = ["enabled"] if kind == _MIRRORED else ["enabled", "processes_per_host"]
+        if unknown := sorted(map(str, options.keys() - known)):
+            raise ConfigError(f"distribution has {unknown[0]!r} for {kind!r}. Use {' and '.join(known)}.")
+        found[names.MULTI_WORKER_MIRRORED if kind == _MIRRORED else names.TORCH_DISTRIBUTED] = True
         if (processes := options.get("processes_per_host")) is not None:
             found[names.PROCESSES] = check_count(processes, "processes_per_host")
+    if found.keys() >= {names.MULTI_WORKER_MIRRORED, names.TORCH_DISTRIBUTED}:
+        raise ConfigError(f"distribution has both torch_distributed and {_MIRRORED}. Keep one.")
     return found
 
 

@@ -7,10 +7,13 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tensortap.containers.messages import say
+from tensortap.core.errors import StoreError
+from tensortap.core.stores import open_store
 from tensortap.core.terminal import printable
 
 if TYPE_CHECKING:
@@ -72,6 +75,21 @@ def say_verdict(location: str) -> None:
             say(f"See which, and why, with: {command}")
     except (Exception, KeyboardInterrupt) as error:
         say(f"The trial was not diagnosed: {str(error) or repr(error)} Try again with: {command}")
+
+
+def say_job_verdict(location: str) -> None:
+    """Ends a wait for an estimator's job."""
+    from tensortap.trials.reader.index import holds_trial
+
+    with suppress(StoreError):  # `say_verdict` then says so
+        if not holds_trial(open_store(location)):
+            say(
+                f"Nothing was recorded at {location}. Either the job ended before its script started, or it ran the "
+                "entry point of an image that lacks tensortap: then name the script in entry_point."
+            )
+            return
+    say_verdict(location)
+    say(f"See the trial with: tensortap show {shlex.quote(location)}")
 
 
 def terminal_width(is_terminal: bool) -> int:

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tensortap.containers.images.engine import EngineError, connect
-from tensortap.containers.images.frameworks import Framework
+from tensortap.containers.images.frameworks import Framework, is_release_of
 from tensortap.containers.images.wheel import DOCKERFILES, fingerprint, pack_wheel
 from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError
@@ -23,6 +23,11 @@ from tensortap.core.errors import ConfigError
 #: The longest that a build may be silent.
 _SILENCE_SECONDS = 1800
 _LABEL = "tensortap.fingerprint"
+#: NVIDIA's container runtime mounts the driver into an image that has these.
+_CUDA_LINES = """
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+"""
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,26 @@ def build_image(
     base: str | None = None,
     wheels: Path | None = None,
     build_arguments: Mapping[str, str] | None = None,
+    platform: str | None = None,
 ) -> BuiltImage:
-    """Builds the image. `show` gets each line of the build's output. With `wheels`, the build has no network."""
+    """Builds the image. `show` gets each line of the build's output. With `wheels`, the build has no network.
+
+    `platform` is one such as "linux/amd64". By default, the image is for the engine's own.
+    """
     offline = _offline_wheels(framework, wheels) if wheels else []
     pins = _pins_in_wheels(framework, offline) if wheels else framework.pins()
     arguments = {"BASE_IMAGE": base or framework.base_image, "PIP_NO_INDEX": str(int(bool(wheels)))}
+    arguments |= build_arguments or {}
+    texts = _context_texts(framework, pins, names_index="TORCH_INDEX" in arguments)
     with connect() as client, tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
         last_lines: deque[str] = deque(maxlen=12)
-        with _write_context(Path(scratch), framework, pins, offline).open("rb") as context:
+        with _write_context(Path(scratch), texts, offline).open("rb") as context:
             for event in client.api.build(
                 fileobj=context,
                 custom_context=True,
                 tag=tag or framework.tag,
-                buildargs={**arguments, **(build_arguments or {})},
+                buildargs=arguments,
+                platform=platform,
                 labels={_LABEL: fingerprint()},
                 network_mode="none" if wheels else None,
                 forcerm=True,
@@ -64,7 +76,13 @@ def build_image(
                 for line in filter(str.strip, event.get("stream", "").splitlines()):
                     last_lines.append(line)
                     show(line)
-        return BuiltImage(str(client.images.get(tag or framework.tag).id), pins[framework.package])
+        image = client.images.get(tag or framework.tag)
+    if platform and platform.split("/")[:2] != [image.attrs["Os"], image.attrs["Architecture"]]:
+        raise EngineError(
+            f"The image is for {image.attrs['Os']}/{image.attrs['Architecture']}, as its base is, and not for "
+            f"{platform}. Get that base with `docker pull --platform {platform} {arguments['BASE_IMAGE']}`."
+        )
+    return BuiltImage(str(image.id), pins[framework.package].removesuffix(".*"))
 
 
 def has_this_tensortap(client: DockerClient, image: str) -> bool:
@@ -86,6 +104,8 @@ def _offline_wheels(framework: Framework, folder: Path) -> list[Path]:
     needed = {canonicalize_name(requirement.name) for requirement in framework.requirements() if not requirement.marker}
     if lacking := sorted(needed - set(names.values())):
         raise ConfigError(f"{folder} has no wheel of {', '.join(lacking)}. {_wheels_advice(framework)}")
+    if framework.cuda and not any(name.startswith("nvidia-") for name in names.values()):
+        raise ConfigError(f"{folder} has no wheels of NVIDIA's libraries, so the image would use no GPU. Add them.")
     return [path for path, name in names.items() if name != "tensortap"]
 
 
@@ -94,8 +114,11 @@ def _pins_in_wheels(framework: Framework, wheels: list[Path]) -> dict[str, str]:
     pins = {}
     for package, pinned in framework.pins().items():
         offered = {Version(wheel.name.split("-")[1]).public for wheel in wheels if _package(wheel) == package}
-        if pinned in offered:
-            pins[package] = pinned
+        wanted = pinned.removesuffix(".*")
+        if matching := [version for version in offered if is_release_of(version, wanted)]:
+            pins[package] = max(matching, key=Version)
+        elif framework.other_version and offered:
+            raise ConfigError(f"The folder has no wheel of {package} {wanted}, only of {', '.join(sorted(offered))}.")
         elif offered:
             pins[package] = max(offered, key=Version)
             say(f"The folder has no wheel of {package} {pinned}, so the image gets {package} {pins[package]}.")
@@ -108,15 +131,22 @@ def _package(wheel: Path) -> str:
     return canonicalize_name(wheel.name.partition("-")[0])
 
 
-def _write_context(scratch: Path, framework: Framework, pins: Mapping[str, str], wheels: list[Path]) -> Path:
+def _context_texts(framework: Framework, pins: Mapping[str, str], names_index: bool) -> dict[str, str]:
+    """The Dockerfile and the lists of requirements. `names_index` is whether the user chose PyTorch's index."""
+    extras = {framework.package: framework.cuda_extra} if framework.cuda else {}
+    requirements = [f"{package}{extras.get(package, '')}=={version}" for package, version in pins.items()]
+    # What this list holds comes from PyTorch's index of CPU builds. The build that pip finds by itself has CUDA.
+    from_own_index = "" if framework.cuda and not names_index else f"{framework.package}=={pins[framework.package]}\n"
+    return {
+        "Dockerfile": (DOCKERFILES / f"{framework.name}.Dockerfile").read_text() + _CUDA_LINES * framework.cuda,
+        "wheels/framework.txt": from_own_index,
+        "wheels/requirements.txt": "".join(f"{needed}\n" for needed in (*framework.requirements(), *requirements)),
+    }
+
+
+def _write_context(scratch: Path, texts: Mapping[str, str], wheels: list[Path]) -> Path:
     """Writes the build context. It holds only these files, so nothing else of the user's can land in a layer."""
     own = pack_wheel(scratch)
-    requirements = [*framework.requirements(), *(f"{package}=={version}" for package, version in pins.items())]
-    texts = {
-        "Dockerfile": (DOCKERFILES / f"{framework.name}.Dockerfile").read_text(),
-        "wheels/framework.txt": f"{framework.package}=={pins[framework.package]}\n",
-        "wheels/requirements.txt": "".join(f"{needed}\n" for needed in requirements),
-    }
     path = scratch / "context.tar"
     with tarfile.open(path, "w") as context:
         for name, text in texts.items():

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pkgutil import resolve_name
+from typing import Any
 
+from tensortap.containers.images.frameworks import find_framework
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.sdk.backends.cloud import CloudSettings
 from tensortap.sdk.job import TrainingJob
@@ -26,10 +28,12 @@ BACKENDS = {
 class JobSettings:
     """The arguments of an estimator that a back end may refuse. `outputs` has each output path by its argument."""
 
+    instance_type: str
     hosts: int
     max_run: float
     outputs: Mapping[str, object]
     cloud: CloudSettings
+    has_gpus: bool
 
 
 class Backend(ABC):
@@ -37,14 +41,18 @@ class Backend(ABC):
 
     uses_image = True
 
-    def __init__(self, session: object = None) -> None:
+    def __init__(self, session: Any = None) -> None:
         self.session = session
 
     def validate(self, settings: JobSettings) -> None:  # noqa: B027
-        """Raises `ConfigError` for settings that cannot run here. It uses no network."""
+        """Raises `ConfigError` for settings that cannot run here. It starts and uploads nothing."""
 
     def default_output(self) -> str:
         return DEFAULT_OUTPUT
+
+    def default_image(self, settings: JobSettings, framework: str, version: str | None, python: str | None) -> str:
+        """The image of a job that names none. `python` is the estimator's `py_version`."""
+        return find_framework(framework).variant(version, python, settings.has_gpus).tag
 
     @abstractmethod
     def start(self, plan: JobPlan) -> TrainingJob:

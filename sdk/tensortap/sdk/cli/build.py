@@ -9,15 +9,25 @@ from rich.text import Text
 from tensortap.core.errors import ConfigError
 from tensortap.sdk.cli.output import JsonOption, cell, console, print_json
 
+_SAGEMAKER_PLATFORM = "linux/amd64"
+
 
 def build(
     framework: Annotated[str, typer.Argument(help="The framework, such as pytorch.")],
+    framework_version: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Any supported one, such as 2.6. Default: the pinned one.")
+    ] = None,
+    py_version: Annotated[str | None, typer.Option(metavar="NAME", help="Such as py312. Default: py311.")] = None,
+    cuda: Annotated[bool, typer.Option("--cuda", help="For NVIDIA's GPUs. Default: for the CPU.")] = False,
+    platform: Annotated[
+        str | None, typer.Option(help="Such as linux/arm64. Default: linux/amd64 with --push, or else the engine's.")
+    ] = None,
     base: Annotated[str | None, typer.Option(metavar="IMAGE", help="Default: the official slim Python image.")] = None,
     wheels: Annotated[
         Path | None,
         typer.Option(metavar="DIR", exists=True, file_okay=False, help="Build with no network, from these wheels."),
     ] = None,
-    tag: Annotated[str | None, typer.Option(help="Default: tensortap-FRAMEWORK:VERSION, which estimators use.")] = None,
+    tag: Annotated[str | None, typer.Option(help="Default: the one that estimators look for.")] = None,
     build_arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of the Dockerfile. Repeatable.")
     ] = None,
@@ -31,12 +41,13 @@ def build(
     from tensortap.containers.images.frameworks import find_framework
     from tensortap.containers.images.push import PushTarget
 
-    chosen = find_framework(framework)
+    chosen = find_framework(framework).variant(framework_version, py_version, cuda)
     tag = tag or chosen.tag
     if any("=" not in argument for argument in build_arg or ()):
         raise ConfigError("Write each --build-arg as NAME=VALUE.")
     arguments = dict(argument.split("=", 1) for argument in build_arg or ())
     destination = PushTarget(tag) if push else None
+    platform = platform or (_SAGEMAKER_PLATFORM if push else None)
 
     progress = console(stderr=True)
     with progress.status("Sending the files to Docker") as status:
@@ -46,7 +57,9 @@ def build(
                 progress.print(cell(line), no_wrap=True, overflow="ellipsis")
             status.update(Text(cell(line), no_wrap=True, overflow="ellipsis"))
 
-        image = build_image(chosen, show, tag=tag, base=base, wheels=wheels, build_arguments=arguments)
+        image = build_image(
+            chosen, show, tag=tag, base=base, wheels=wheels, build_arguments=arguments, platform=platform
+        )
         if destination:
             progress.print(cell(f"Pushing {destination.name}"))
             destination.push(show)

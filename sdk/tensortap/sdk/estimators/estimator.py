@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar
 
 from tensortap.containers.contract import hyperparameters as names
-from tensortap.containers.supervisor.torchrun import uses_torchrun
-from tensortap.core.errors import ConfigError, did_you_mean
+from tensortap.core.errors import ConfigError
+from tensortap.core.printed_metrics import MetricPatterns
 from tensortap.sdk.backends import Backend, JobSettings, find_backend, find_job
-from tensortap.sdk.backends.cloud import CloudSettings
+from tensortap.sdk.backends.cloud import ISOLATION_REASON, CloudSettings
 from tensortap.sdk.backends.docker.resources import parse_gpus, parse_shm_size
 from tensortap.sdk.debugger.configs import (
-    CollectionConfig,
     DebuggerHookConfig,
     TensorBoardOutputConfig,
     checked_hook,
@@ -23,7 +21,10 @@ from tensortap.sdk.debugger.configs import (
 )
 from tensortap.sdk.debugger.official_objects import is_official
 from tensortap.sdk.debugger.rules import Rule, rule_entries
-from tensortap.sdk.job import TrainingJob
+from tensortap.sdk.estimators.arguments import other_arguments
+from tensortap.sdk.estimators.attached import attributes_of
+from tensortap.sdk.inputs import MODEL_CONTENT_TYPE, Inputs, TrainingInput, named_inputs, plan_channels
+from tensortap.sdk.job import JobFailed, TrainingJob
 from tensortap.sdk.plan import (
     TENSORBOARD_IN_CONTAINER,
     JobPlan,
@@ -34,22 +35,19 @@ from tensortap.sdk.plan import (
     existing,
     locate,
     new_job_name,
-    plan_channels,
     plan_environment,
     plan_source,
 )
-
-#: SageMaker's arguments that we lack, each with the value, besides None or an empty one, that asks for nothing.
-_HARMLESS: Mapping[str, object] = {
-    **dict.fromkeys(("enable_network_isolation", "experiment_config", "profiler_config")),
-    "disable_profiler": True,
-}
+from tensortap.sdk.session import checked_session
+from tensortap.sdk.verdict import say_job_verdict
 
 
 class Estimator:
     """Runs a training script under SageMaker's container contract, and records it. docs/sdk.md has each argument."""
 
     _framework: ClassVar[str | None] = None
+    framework_version: str | None = None
+    py_version: str | None = None
 
     def __init__(
         self,
@@ -82,16 +80,19 @@ class Estimator:
         tags: Mapping[str, str] | Sequence[Mapping[str, str]] | None = None,
         subnets: Sequence[str] | None = None,
         security_group_ids: Sequence[str] | None = None,
-        encrypt_inter_container_traffic: bool = False,
+        encrypt_inter_container_traffic: bool | None = None,
         use_spot_instances: bool = False,
         max_wait: int | None = None,
         code_location: str | None = None,
         input_mode: str = CloudSettings.input_mode,
         metric_definitions: Sequence[Mapping[str, str]] | None = None,
         keep_alive_period_in_seconds: int | None = None,
-        **unsupported: Any,
+        model_uri: Location | None = None,
+        model_channel_name: str = "model",
+        container_log_level: int | None = None,
+        **others: Any,
     ) -> None:
-        _refuse(unsupported, type(self))
+        others = other_arguments(others, (type(self), Estimator))
         for name, value in (("dependencies", dependencies), ("arguments", arguments)):
             if not isinstance(value, list | tuple | None):
                 raise ConfigError(f"{name} is {value!r}. Give a list.")
@@ -101,7 +102,7 @@ class Estimator:
         self.image_uri = image_uri
         self.role = role
         self.instance_count = instance_count
-        self.instance_type = instance_type or ("local" if image_uri else "process")
+        self.instance_type = instance_type or ("local" if image_uri or others.get("image_uri") else "process")
         self.entry_point = entry_point
         self.source_dir = source_dir
         self.dependencies = list(dependencies or ())
@@ -119,7 +120,7 @@ class Estimator:
         self.shm_size = shm_size
         self.checkpoint_s3_uri = checkpoint_s3_uri
         self.checkpoint_local_path = checkpoint_local_path
-        self.sagemaker_session = sagemaker_session
+        self.sagemaker_session = checked_session(sagemaker_session)
         self.tags = tags
         self.code_location = code_location
         self.volume_size = volume_size
@@ -133,6 +134,13 @@ class Estimator:
         self.input_mode = input_mode
         self.metric_definitions = metric_definitions
         self.keep_alive_period_in_seconds = keep_alive_period_in_seconds
+        self.model_uri = model_uri
+        self.model_channel_name = model_channel_name
+        self.container_log_level = container_log_level
+        for field in fields(CloudSettings):
+            vars(self).setdefault(field.name, field.default)
+        vars(self).update(others)
+        self._not_kept: list[str] = []
         self.latest_training_job: TrainingJob | None = None
         self.jobs: list[TrainingJob] = []
         self._check_settings()
@@ -140,10 +148,12 @@ class Estimator:
     @classmethod
     def attach(cls, training_job_name: str, sagemaker_session: object = None) -> Estimator:
         """An estimator whose latest job is one on SageMaker, running or not. It returns at once; `logs()` waits."""
+        sagemaker_session = checked_session(sagemaker_session)
         job = find_job(training_job_name, sagemaker_session)
         # What SageMaker took is not ours to refuse, so the settings are checked only if it is fitted again.
-        estimator = cls(entry_point="attached", image_uri=job._plan.image, sagemaker_session=sagemaker_session)
-        vars(estimator).update(_attributes_of(job._plan))
+        estimator = cls(entry_point="attached", image_uri=job._plan.image, instance_type="process")
+        estimator.sagemaker_session = sagemaker_session
+        vars(estimator).update(attributes_of(job._plan))
         estimator._started(job)
         return estimator
 
@@ -155,30 +165,44 @@ class Estimator:
 
     def fit(
         self,
-        inputs: Location | Mapping[str, Location] | None = None,
+        inputs: Inputs = None,
         wait: bool = True,
         logs: bool | str = True,
         job_name: str | None = None,
-        **unsupported: Any,
+        experiment_config: Mapping[str, str] | None = None,
     ) -> None:
         """Runs a job. One path as `inputs` is the channel "training". Raises `JobFailed` if the job fails.
 
-        Without `wait`, the job outlives this process. A local one has a trial that can be opened when this returns.
+        It ends by printing the verdict on the trial. Without `wait`, it returns, and the job outlives this process.
         """
-        _refuse(unsupported, self.fit)
-        job = self._backend().start(self._plan(inputs, job_name))
+        plan = self._plan(inputs, job_name)
+        if experiment_config:
+            plan = replace(plan, cloud={**plan.cloud, "experiment_config": experiment_config})
+        job = self._backend().start(plan)
         self._started(job)
         if wait:
-            job.wait(logs)
+            _wait_for_verdict(job, logs)
 
     def logs(self) -> None:
-        """Prints the latest job's log until that job has ended."""
-        self._latest_job("is no log").wait()
+        """Prints the latest job's log until that job has ended, and then its verdict."""
+        _wait_for_verdict(self._latest_job("is no log"), logs=True)
+
+    def training_image_uri(self) -> str | None:
+        """The image that a job would run in. None with instance_type="process"."""
+        if not self._backend().uses_image:
+            return None
+        versions = (self.framework_version, self.py_version)
+        return self.image_uri or self._backend().default_image(self._settings(), str(self._framework), *versions)
+
+    @property
+    def _current_job_name(self) -> str | None:
+        """Private in SageMaker's SDK, but its notebooks read it."""
+        return self.latest_training_job.name if self.latest_training_job else None
 
     @property
     def model_data(self) -> str:
         """The path of the latest job's model.tar.gz, which exists once that job has ended."""
-        return self._latest_job("is no model")._plan.model_data
+        return self._latest_job("is no model").model_data
 
     def latest_job_debugger_artifacts_path(self) -> str | None:
         """The latest job's trial, for `create_trial`. None if that job records nothing."""
@@ -198,7 +222,7 @@ class Estimator:
         return self.latest_training_job
 
     def _backend(self) -> Backend:
-        return find_backend(self.instance_type, self.sagemaker_session)
+        return find_backend(self.instance_type, checked_session(self.sagemaker_session))
 
     def _tensorboard(self) -> TensorBoardOutputConfig | None:
         board = self.tensorboard_output_config
@@ -212,8 +236,19 @@ class Estimator:
         return checked_hook(self.debugger_hook_config, self.rules)
 
     def _check_settings(self) -> None:
-        """Checks the arguments, as far as that needs neither a network nor the script."""
+        """Checks the arguments, as far as that needs neither the job's files nor SageMaker."""
         backend = self._backend()
+        if self._not_kept:
+            raise ConfigError(
+                f"The job that this estimator was attached to has {', '.join(self._not_kept)}, which a new job would "
+                "lack. Make a new estimator, or use SageMaker's own with add_debugger."
+            )
+        if CloudSettings.of(self).enable_network_isolation:
+            raise ConfigError(
+                f"tensortap does not support the argument 'enable_network_isolation': {ISOLATION_REASON}. Remove it, "
+                "or confine the job to a VPC with subnets and security_group_ids."
+            )
+        MetricPatterns(self.metric_definitions or [])
         distribution_hyperparameters(self.distribution)
         parse_gpus(self.gpus)
         parse_shm_size(self.shm_size)
@@ -234,25 +269,46 @@ class Estimator:
                 raise ConfigError(f"{name} is {path!r}. Give an absolute path.")
         if self.checkpoint_local_path and not self.checkpoint_s3_uri:
             raise ConfigError("checkpoint_local_path needs a checkpoint_s3_uri. Name where the checkpoints are kept.")
+        backend.validate(self._settings())
+
+    def _settings(self) -> JobSettings:
+        hook = self._hook()
+        board = self._tensorboard()
         outputs = {
             "output_path": self.output_path,
             "checkpoint_s3_uri": self.checkpoint_s3_uri,
             "s3_output_path": hook and hook.s3_output_path,
             "TensorBoard's s3_output_path": board and board.s3_output_path,
         }
-        backend.validate(
-            JobSettings(hosts=self._hosts(), max_run=self.max_run, outputs=outputs, cloud=CloudSettings.of(self))
+        return JobSettings(
+            instance_type=self.instance_type,
+            hosts=self._hosts(),
+            max_run=self.max_run,
+            outputs=outputs,
+            cloud=CloudSettings.of(self),
+            has_gpus=self.instance_type == "local_gpu" or bool(parse_gpus(self.gpus)),
         )
+
+    def _inputs(self, inputs: Inputs) -> dict[str, Any]:
+        named = named_inputs(inputs)
+        if self.model_uri and self.model_channel_name in named:
+            raise ConfigError(
+                f"model_uri takes the channel {self.model_channel_name!r}. Give another model_channel_name."
+            )
+        if self.model_uri:
+            model = TrainingInput(self.model_uri, content_type=MODEL_CONTENT_TYPE, input_mode="File")
+            named[self.model_channel_name] = model
+        return named
 
     def _hosts(self) -> int:
         return 1 if self.instance_count is None else check_count(self.instance_count, "instance_count")
 
-    def _plan(self, inputs: Location | Mapping[str, Location] | None, job_name: str | None) -> JobPlan:
+    def _plan(self, inputs: Inputs, job_name: str | None) -> JobPlan:
         self._check_settings()
         source, program = plan_source(self.entry_point, self.source_dir)
         base = self.base_job_name or os.path.splitext(os.path.basename(program or "job"))[0]
         name = new_job_name(base) if job_name is None else check_job_name(job_name)
-        channels = plan_channels(inputs)
+        channels, channel_settings = plan_channels(self._inputs(inputs))
         hook = self._hook()
         board = self._tensorboard()
         output = locate(self.output_path or self._backend().default_output())
@@ -262,18 +318,23 @@ class Estimator:
         ours |= distribution_hyperparameters(self.distribution)
         if self.checkpoint_local_path:
             ours[names.CHECKPOINTS] = self.checkpoint_local_path
+        if self.container_log_level is not None:
+            ours[names.LOG_LEVEL] = self.container_log_level
         if self.arguments:
             ours[names.ARGUMENTS] = [str(argument) for argument in self.arguments]
         return JobPlan(
             name=name,
             instance_type=self.instance_type,
             framework=self._framework,
+            framework_version=self.framework_version,
+            py_version=self.py_version,
             image=self.image_uri,
             source=source,
             dependencies=[existing(path, "A dependency") for path in self.dependencies],
             hyperparameters=names.encode({**{str(k): v for k, v in self._hyperparameters.items()}, **ours}),
             environment=plan_environment(self.environment or {}),
             channels=channels,
+            channel_settings=channel_settings,
             output=f"{output}/{name}/output",
             trial=f"{locate(hook.s3_output_path or output)}/{name}/debug-output" if hook else None,
             debug=debug_document(hook, rule_entries(self.rules)) if hook else None,
@@ -289,45 +350,15 @@ class Estimator:
         )
 
 
-def _attributes_of(plan: JobPlan) -> dict[str, Any]:
-    """The attributes of an estimator that would run this job again."""
-    given = names.Hyperparameters(plan.hyperparameters)
-    debug = plan.debug or {}
-    collections = [
-        CollectionConfig(entry["CollectionName"], entry.get("CollectionParameters"))
-        for entry in debug.get("CollectionConfigurations") or ()
-    ]
-    runs = str(plan.trial).removesuffix(f"/{plan.name}/debug-output")
-    hook = DebuggerHookConfig(runs, plan.container_trial, debug.get("HookParameters"), collections)
-    boards = str(plan.tensorboard).removesuffix(f"/{plan.name}/tensorboard-output")
-    torchrun = {"enabled": True, "processes_per_host": given.all.get(names.PROCESSES)}
-    return {
-        **plan.cloud,
-        "instance_type": plan.instance_type,
-        "instance_count": plan.hosts,
-        "entry_point": given.text(names.PROGRAM) or None,
-        "source_dir": plan.source,
-        "_hyperparameters": given.user,
-        "arguments": list(given.all.get(names.ARGUMENTS, ())),
-        "environment": plan.environment,
-        "output_path": plan.output.removesuffix(f"/{plan.name}/output"),
-        "max_run": plan.max_run,
-        "debugger_hook_config": hook if plan.trial else False,
-        "tensorboard_output_config": plan.tensorboard and TensorBoardOutputConfig(boards, plan.container_tensorboard),
-        "rules": [Rule(spec) for spec in plan.rules],
-        "distribution": {"torch_distributed": torchrun} if uses_torchrun(given) else None,
-        "checkpoint_s3_uri": plan.checkpoints,
-        "checkpoint_local_path": plan.container_checkpoints,
-    }
+def _wait_for_verdict(job: TrainingJob, logs: bool | str) -> None:
+    try:
+        job.wait(logs)
+    except JobFailed:
+        _say_verdict(job)
+        raise
+    _say_verdict(job)
 
 
-def _refuse(arguments: Mapping[str, Any], taker: Any) -> None:
-    signatures = [taker, Estimator] if isinstance(taker, type) else [taker]
-    known = {name for one in signatures for name in inspect.signature(one).parameters} - {"unsupported", "kwargs"}
-    for name, value in arguments.items():
-        if name not in _HARMLESS or (value and value != _HARMLESS[name]):
-            hint = "" if name in _HARMLESS else did_you_mean(name, known)
-            raise ConfigError(
-                f"{taker.__name__}() does not support the argument {name!r}.{hint} "
-                f"Remove it, or use one of {', '.join(sorted(known))}."
-            )
+def _say_verdict(job: TrainingJob) -> None:
+    if job._plan.trial:
+        say_job_verdict(job._plan.trial)

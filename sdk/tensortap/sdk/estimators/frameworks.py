@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import platform
+import sys
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any, Literal
 
-from tensortap.containers.images.frameworks import find_framework
+from tensortap.containers.images.frameworks import find_framework, is_release_of, python_of
 from tensortap.containers.messages import say
-from tensortap.core.errors import ConfigError
 from tensortap.sdk.estimators.estimator import Estimator
+from tensortap.sdk.inputs import Inputs
 from tensortap.sdk.plan import JobPlan, Location
 
 
@@ -32,41 +34,36 @@ class _FrameworkEstimator(Estimator):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if self.image_uri or not self._backend().uses_image:
-            return
-        framework = find_framework(str(self._framework))
-        python = "py" + framework.python.replace(".", "")
-        if not self._accepts(framework.version) or self.py_version not in (None, "py3", python):
-            raise ConfigError(
-                f"There is no image for framework_version={self.framework_version!r} and py_version="
-                f"{self.py_version!r}. Use {framework.version!r} and {python!r}, leave both out, or give an image_uri."
-            )
+        if self.instance_type.startswith("local"):  # on SageMaker, finding the image takes a call
+            self.training_image_uri()
 
-    def _plan(self, inputs: Location | Mapping[str, Location] | None, job_name: str | None) -> JobPlan:
+    def _plan(self, inputs: Inputs, job_name: str | None) -> JobPlan:
         plan = super()._plan(inputs, job_name)
-        if self.framework_version and not self._backend().uses_image:
-            package = find_framework(str(self._framework)).package
-            installed = next((found.version for found in metadata.distributions(name=package)), None)
-            if not (installed and self._accepts(installed)):
-                say(
-                    f"framework_version is {self.framework_version!r}, but the job runs in this environment, "
-                    f"which has {f'{package} {installed}' if installed else f'no {package}'}."
-                )
+        if not self._backend().uses_image:
+            self._say_if_other_versions()
         return plan
 
-    def _accepts(self, version: str) -> bool:
-        wanted = self.framework_version
-        return wanted is None or f"{version.partition('+')[0]}.".startswith(f"{wanted}.")
+    def _say_if_other_versions(self) -> None:
+        here = "but the job runs in this environment, which has"
+        if python_of(str(self.py_version)) not in (None, sys.version_info[:2]):
+            say(f"py_version is {self.py_version!r}, {here} Python {platform.python_version()}.")
+        if self.framework_version:
+            package = find_framework(str(self._framework)).package
+            # The distribution may have another name, such as tensorflow_cpu.
+            installed = [metadata.version(name) for name in metadata.packages_distributions().get(package, ())]
+            if not any(is_release_of(version, self.framework_version) for version in installed):
+                found = f"{package} {installed[0]}" if installed else f"no {package}"
+                say(f"framework_version is {self.framework_version!r}, {here} {found}.")
 
 
 class PyTorch(_FrameworkEstimator):
-    """An `Estimator` whose default image is tensortap's PyTorch image."""
+    """An `Estimator` whose default image has PyTorch."""
 
     _framework = "pytorch"
 
 
 class TensorFlow(_FrameworkEstimator):
-    """An `Estimator` whose default image is tensortap's TensorFlow image, which has Keras 3 and tf-keras.
+    """An `Estimator` whose default image has TensorFlow.
 
     The script gets `--model_dir` only if `model_dir` is given. SageMaker always passes one, which breaks scripts that
     do not expect it.
@@ -81,6 +78,6 @@ class TensorFlow(_FrameworkEstimator):
 
 
 class MXNet(_FrameworkEstimator):
-    """An `Estimator` whose default image is tensortap's MXNet image."""
+    """An `Estimator` whose default image has MXNet."""
 
     _framework = "mxnet"

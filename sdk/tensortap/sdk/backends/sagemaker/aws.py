@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import boto3
 from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
@@ -18,6 +17,7 @@ from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.stores import split_s3
 from tensortap.core.stores.s3 import S3Store
+from tensortap.sdk.debugger.official_objects import is_official
 
 _ATTEMPTS = 5
 #: A sweep that starts its jobs together is throttled for long. With botocore's back-off, this is about two minutes.
@@ -44,28 +44,32 @@ class AwsError(TensortapError):
 
 
 class Aws:
-    """The AWS clients. `session` is a boto3 session, one of SageMaker's SDK, or None for the user's defaults."""
+    """The AWS clients. `session` is a `Session`, ours or the `sagemaker` package's."""
 
-    def __init__(self, session: object = None) -> None:
+    def __init__(self, session: Any, attempts: int = _ATTEMPTS) -> None:
         with _explained("Reading the AWS settings"):
-            self._session: Any = getattr(session, "boto_session", session) or boto3.session.Session()
-            if not isinstance(self._session, boto3.session.Session):
-                raise ConfigError(f"sagemaker_session is a {type(session).__name__}. Give a boto3.Session.")
+            self._session: Any = session.boto_session
             if not self._session.region_name:
                 raise ConfigError("No AWS region is set. Set AWS_DEFAULT_REGION, or give a sagemaker_session.")
             if self._session.get_credentials() is None:
                 raise NoCredentialsError
         self.region: str = self._session.region_name
+        self._attempts = attempts
         self._clients: dict[tuple[str, int], Any] = {}
+        # The package's sessions may have been given a client, with an endpoint and credentials of its own.
+        self._given_client = session.sagemaker_client if is_official(session, "Session") else None
 
-    def client(self, service: str, attempts: int = _ATTEMPTS) -> Any:
+    def client(self, service: str, attempts: int | None = None) -> Any:
+        if service == "sagemaker" and self._given_client:
+            return self._given_client
+        attempts = attempts or self._attempts
         if (service, attempts) not in self._clients:
             config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": attempts})
             self._clients[service, attempts] = self._session.client(service, config=config)
         return self._clients[service, attempts]
 
     def call(self, service: str, operation: str, **arguments: Any) -> Any:
-        attempts = _CREATE_ATTEMPTS if operation == "create_training_job" else _ATTEMPTS
+        attempts = _CREATE_ATTEMPTS if operation == "create_training_job" else None
         with _explained(f"{service}:{operation.title().replace('_', '')}"):
             return getattr(self.client(service, attempts), operation)(**arguments)
 
@@ -85,7 +89,7 @@ class Aws:
             raise ConfigError(f"role is {role!r}. Give a role's name, or arn:aws:iam::ACCOUNT:role/NAME.")
         return role
 
-    def default_output(self) -> str:
+    def own_bucket(self) -> str:
         """The bucket that SageMaker's SDK uses. Anyone could have taken its name, so its owner is checked."""
         account = self.call("sts", "get_caller_identity")["Account"]
         bucket = f"sagemaker-{self.region}-{account}"
@@ -94,10 +98,14 @@ class Aws:
         except AwsError as error:
             if error.code not in ("404", "NoSuchBucket"):
                 raise AwsError(f"Cannot use the default bucket {bucket}. Give an output_path. {error}") from None
-            say(f"Creating the bucket {bucket}, as there is no output_path.")
+            say(f"Creating the default bucket {bucket}.")
             where = {"CreateBucketConfiguration": {"LocationConstraint": self.region}}
-            self.call("s3", "create_bucket", Bucket=bucket, **({} if self.region == "us-east-1" else where))
-        return f"s3://{bucket}"
+            try:
+                self.call("s3", "create_bucket", Bucket=bucket, **({} if self.region == "us-east-1" else where))
+            except AwsError as refusal:
+                if refusal.code not in ("OperationAborted", "BucketAlreadyOwnedByYou"):  # by a launch beside this one
+                    raise
+        return bucket
 
     def holds_objects(self, folder: str) -> bool:
         bucket, key = split_s3(folder)

@@ -9,31 +9,47 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensortap.containers.images.frameworks import find_framework
 from tensortap.containers.images.push import ECR_IMAGE
 from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import is_s3
 from tensortap.sdk.backends import Backend, JobSettings
+from tensortap.sdk.backends.cloud import CloudSettings
 from tensortap.sdk.backends.sagemaker.attaching import read_plan
 from tensortap.sdk.backends.sagemaker.aws import Aws, AwsError
+from tensortap.sdk.backends.sagemaker.defaults import job_defaults, with_defaults
+from tensortap.sdk.backends.sagemaker.images import check_python, choose_image
 from tensortap.sdk.backends.sagemaker.job import SageMakerJob
 from tensortap.sdk.backends.sagemaker.limits import check_request
 from tensortap.sdk.backends.sagemaker.request import S3Inputs, create_request
 from tensortap.sdk.backends.sagemaker.uploads import files_to_upload
+from tensortap.sdk.debugger.official_objects import is_official
 from tensortap.sdk.job import TrainingJob
 from tensortap.sdk.plan import JobPlan
 
 
 class SageMakerBackend(Backend):
     def validate(self, settings: JobSettings) -> None:
-        settings.cloud.check(settings.max_run)
+        if is_official(self.session, "LocalSession"):
+            raise ConfigError(
+                f"instance_type {settings.instance_type!r} starts a job on SageMaker, but sagemaker_session is a "
+                'LocalSession. Use instance_type="local", or a Session.'
+            )
+        with_defaults(settings.cloud, self.session, settings.instance_type).check(settings.max_run)
         for argument, path in {**settings.outputs, "code_location": settings.cloud.code_location}.items():
             if path is not None and not is_s3(str(path)):
                 raise ConfigError(f"{argument} is {str(path)!r}, which SageMaker cannot reach. Give an s3:// path.")
 
     def default_output(self) -> str:
-        return Aws(self.session).default_output()
+        session = self.session if hasattr(self.session, "default_bucket") else None
+        if session is None:
+            return f"s3://{Aws(self.session).own_bucket()}"
+        return f"s3://{session.default_bucket()}/{getattr(session, 'default_bucket_prefix', None) or ''}"
+
+    def default_image(self, settings: JobSettings, framework: str, version: str | None, python: str | None) -> str:
+        aws = Aws(self.session)
+        role = aws.role_arn(str(with_defaults(settings.cloud, self.session, settings.instance_type).role))
+        return choose_image(aws, role, framework, version, python, settings.instance_type)
 
     def start(self, plan: JobPlan) -> TrainingJob:
         """Checks the whole request, then uploads the files and creates the job."""
@@ -41,14 +57,11 @@ class SageMakerBackend(Backend):
         for rule in plan.rules:
             if local := next((path for path in rule.other_trials if not is_s3(path)), None):
                 raise ConfigError(f"{rule.name} compares with {local}, which SageMaker cannot reach. Copy it to S3.")
-        role = aws.role_arn(plan.cloud["role"])
-        plan = dataclasses.replace(
-            plan, cloud={**plan.cloud, "role": role}, image=plan.image or _our_image(aws, plan, role)
-        )
+        plan = self._completed(plan, aws)
         places = S3Inputs.of(plan)
         request = create_request(plan, places, aws.region)
         check_request(request, aws.client("sagemaker").meta.service_model)
-        if not ECR_IMAGE.fullmatch(str(plan.image)):
+        if not (ECR_IMAGE.fullmatch(str(plan.image)) or plan.cloud["training_repository_access_mode"] == "Vpc"):
             say(f"SageMaker takes images from ECR, and {plan.image} is not there. Use `tensortap build --push`.")
         _check_unused(aws, plan, places)
         with tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
@@ -58,29 +71,25 @@ class SageMakerBackend(Backend):
         except AwsError:
             if not (places.own_files and _was_created(aws, request)):
                 raise
-        say(f"Started the job {plan.name} on SageMaker." + (f" Its trial is {plan.trial}" if plan.trial else ""))
+        trial = f" Its trial is {plan.trial}" if plan.trial else ""
+        say(f"Started the job {plan.name} on SageMaker, in {plan.image}.{trial}")
         return SageMakerJob(plan, aws)
+
+    def _completed(self, plan: JobPlan, aws: Aws) -> JobPlan:
+        """The plan with the session's defaults, the role's ARN and an image."""
+        cloud = with_defaults(CloudSettings(**plan.cloud), self.session, plan.instance_type)
+        role = aws.role_arn(str(cloud.role))
+        versions = (plan.framework_version, plan.py_version)
+        image = plan.image or choose_image(aws, role, str(plan.framework), *versions, plan.instance_type)
+        if plan.source:
+            check_python(image)
+        variables = plan.environment or dict(job_defaults(self.session).get("Environment", {}))
+        settings = {**dataclasses.asdict(cloud), "role": role}
+        return dataclasses.replace(plan, cloud=settings, image=image, environment=variables)
 
     def attach(self, job_name: str) -> TrainingJob:
         aws = Aws(self.session)
         return SageMakerJob(read_plan(aws, job_name), aws)
-
-
-def _our_image(aws: Aws, plan: JobPlan, role: str) -> str:
-    framework = find_framework(str(plan.framework))
-    repository, _, version = framework.tag.partition(":")
-    account = role.split(":")[4]
-    domain = "amazonaws.com.cn" if aws.region.startswith("cn-") else "amazonaws.com"
-    image = f"{account}.dkr.ecr.{aws.region}.{domain}/{framework.tag}"
-    try:
-        aws.call("ecr", "describe_images", repositoryName=repository, imageIds=[{"imageTag": version}])
-    except AwsError as error:
-        if error.code.endswith("NotFoundException"):  # it is the role that must be able to read it, and not this user
-            raise ConfigError(
-                f"There is no image {image}. Publish it with `tensortap build {framework.name} --push`, or give an "
-                "image_uri."
-            ) from None
-    return image
 
 
 def _was_created(aws: Aws, request: Mapping[str, Any]) -> bool:

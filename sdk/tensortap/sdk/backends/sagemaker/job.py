@@ -11,16 +11,18 @@ from typing import Any
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor import notices
 from tensortap.containers.supervisor.signals import signal_name
+from tensortap.core import launched
 from tensortap.core.errors import TensortapError
 from tensortap.core.format import keys
 from tensortap.core.format.markers import read_marker
 from tensortap.sdk.backends.sagemaker.aws import Aws, AwsError
 from tensortap.sdk.backends.sagemaker.logs import Logs
-from tensortap.sdk.job import JobFailed, TrainingJob, rule_statuses, show_log
+from tensortap.sdk.description import debug_hook_config
+from tensortap.sdk.job import RUNNING, JobFailed, TrainingJob, rule_statuses, show_log
 from tensortap.sdk.plan import JobPlan
 
-_RUNNING = ("InProgress", "Stopping")
 _LIMITS = {"MaxRuntimeExceeded": "max_run", "MaxWaitTimeExceeded": "max_wait"}
+_FINAL_ERRORS = ("ResourceNotFound", "AccessDeniedException")
 _LONGEST_PAUSE_SECONDS = 10.0
 #: CloudWatch gets a job's last lines a little after the job has ended.
 _LATE_LINES_SECONDS = 3.0
@@ -37,6 +39,19 @@ class SageMakerJob(TrainingJob):
         self._trial = aws.store(plan.trial) if plan.trial else None
         self._logs: Logs | None = Logs(aws, plan.name, plan.hosts > 1)
         self._stage = ""
+        if plan.trial:  # this keeps the job known for as long as the process lives
+            launched.expect(plan.trial, self._is_running)
+
+    @property
+    def model_data(self) -> str:
+        is_folder = self._plan.cloud.get("disable_output_compression")
+        return f"{self._plan.output}/model/" if is_folder else self._plan.model_data
+
+    def _is_running(self) -> bool:
+        try:
+            return self._raw_description()["TrainingJobStatus"] in RUNNING
+        except AwsError as error:
+            return error.code not in _FINAL_ERRORS
 
     def describe(self) -> dict[str, Any]:
         description = self._raw_description()
@@ -44,15 +59,17 @@ class SageMakerJob(TrainingJob):
         if self._trial and self._plan.rules:
             results = notices.read_notice(self._trial, notices.RULES) or []
             # A role that may not call StopTrainingJob leaves a job that a rule stopped as Completed.
-            if status != "Failed" and (stop := notices.read_notice(self._trial, notices.STOP)):
-                status = "Stopping" if status in _RUNNING else "Stopped"
+            if status not in ("Failed", "Deleting") and (stop := notices.read_notice(self._trial, notices.STOP)):
+                status = "Stopping" if status in RUNNING else "Stopped"
                 description["StopReason"] = stop["reason"]
             statuses = rule_statuses(
                 self._plan.rules, results, status, description["CreationTime"], description["TrainingJobArn"]
             )
             description |= {"TrainingJobStatus": status, "DebugRuleEvaluationStatuses": statuses}
+        if hook := debug_hook_config(self._plan):
+            description.setdefault("DebugHookConfig", hook)
         if status == "Stopped" and "StopReason" not in description:
-            limit = _LIMITS.get(description["SecondaryStatus"])
+            limit = _LIMITS.get(description.get("SecondaryStatus", ""))
             description["StopReason"] = f"The job ran for its {limit}." if limit else "Stopped by StopTrainingJob."
         return description
 
@@ -80,6 +97,8 @@ class SageMakerJob(TrainingJob):
         description = self.describe()
         if description["TrainingJobStatus"] == "Failed":
             raise JobFailed(f"The job {self.name} failed. {self._failure(description.get('FailureReason', ''))}")
+        if description["TrainingJobStatus"] == "Deleting":
+            raise JobFailed(f"SageMaker is deleting the job {self.name}, and no longer says how it ended.")
         if description["TrainingJobStatus"] == "Stopped":
             say(f"The job {self.name} was stopped. {description['StopReason']}")
 
@@ -89,15 +108,14 @@ class SageMakerJob(TrainingJob):
             try:
                 description = self._raw_description()
             except AwsError as error:
-                is_final = error.code in ("ResourceNotFound", "AccessDeniedException")
-                if is_final or time.monotonic() > answered + _OUTAGE_SECONDS:
+                if error.code in _FINAL_ERRORS or time.monotonic() > answered + _OUTAGE_SECONDS:
                     raise AwsError(f"{error} The job may still run; see Estimator.attach({self.name!r}).") from None
             else:
                 answered = time.monotonic()
                 if show:
                     self._show_stage(description)
                     self._show_log(rounds=1)
-                if description["TrainingJobStatus"] not in _RUNNING:
+                if description["TrainingJobStatus"] not in RUNNING:
                     break
             if (now := time.monotonic()) >= deadline:
                 raise TimeoutError(f"The job {self.name} has not ended. Wait again, or call stop().")

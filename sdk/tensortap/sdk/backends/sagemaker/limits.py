@@ -26,6 +26,9 @@ _ARGUMENTS = {
     "KmsKeyId": "output_kms_key",
     "KeepAlivePeriodInSeconds": "keep_alive_period_in_seconds",
     "S3OutputPath": "output_path",
+    "RetryStrategy": "max_retry_attempts",
+    "ExperimentConfig": "experiment_config",
+    "TrainingPlanArn": "training_plan",
     "Subnets": "subnets",
     "SecurityGroupIds": "security_group_ids",
 }

@@ -14,9 +14,20 @@ from tensortap.core import environment
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import is_s3
 from tensortap.sdk.backends.cloud import CloudSettings
+from tensortap.sdk.inputs import without_none
 from tensortap.sdk.plan import JobPlan, locate
 
 KIT = "tensortap.zip"
+#: The config and the start of our entry point, as a job sees them.
+CONFIG_IN_JOB = (Layout().channel(FILES_CHANNEL) / DEBUG_HOOK).as_posix()
+KIT_COMMAND = ("python3", (Layout().channel(FILES_CHANNEL) / KIT).as_posix())
+#: The settings that are a member of the request with a single member of its own.
+WRAPPED_SETTINGS = {
+    "max_retry_attempts": ("RetryStrategy", "MaximumRetryAttempts"),
+    "enable_infra_check": ("InfraCheckConfig", "EnableInfraCheck"),
+    "enable_remote_debug": ("RemoteDebugConfig", "EnableRemoteDebug"),
+    "enable_session_tag_chaining": ("SessionChainingConfig", "EnableSessionTagChaining"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class S3Inputs:
 
     @classmethod
     def of(cls, plan: JobPlan) -> S3Inputs:
-        if FILES_CHANNEL in plan.channels:
+        if FILES_CHANNEL in {**plan.channels, **plan.channel_settings}:
             raise ConfigError(f"The channel {FILES_CHANNEL!r} is tensortap's own. Choose another name.")
         code_location = plan.cloud["code_location"]
         top = f"{locate(code_location)}/{plan.name}" if code_location else plan.output.removesuffix("/output")
@@ -48,60 +59,83 @@ class S3Inputs:
 
 def create_request(plan: JobPlan, places: S3Inputs, region: str) -> dict[str, Any]:
     cloud = CloudSettings(**plan.cloud)
-    ours = {names.REGION: region, names.LOG_LEVEL: 20, names.SUBMIT_DIRECTORY: places.source}
+    ours = {names.REGION: region, names.SUBMIT_DIRECTORY: places.source}
     # The platform keeps the time, which includes the downloads.
     hyperparameters = {name: text for name, text in plan.hyperparameters.items() if name != names.MAX_RUN}
-    channels = [_channel(name, path, None) for name, path in places.channels.items()]
-    channels += [_channel(FILES_CHANNEL, places.own_files, "File")] if places.own_files else []
+    channels = [
+        _channel(name, places.channels.get(name), plan.channel_settings.get(name, {}))
+        for name in {**places.channels, **plan.channel_settings}
+    ]
+    channels += [_channel(FILES_CHANNEL, places.own_files, {"InputMode": "File"})] if places.own_files else []
     variables = {environment.DISABLE: None if plan.trial else "1", environment.KMS_KEY: cloud.output_kms_key}
     variables |= webhook_variables(plan.debug or {})
     if plan.trial and not plan.source:  # the image's entry point may not be `train`, which would find the config
-        variables[environment.CONFIG] = str(Layout().channel(FILES_CHANNEL) / DEBUG_HOOK)
+        variables[environment.CONFIG] = CONFIG_IN_JOB
     # The kit runs in any image. The argument is the platform's usual one, with which ours need no kit.
-    entry = {
-        "ContainerEntrypoint": ["python3", str(Layout().channel(FILES_CHANNEL) / KIT)],
-        "ContainerArguments": ["train"],
+    entry = {"ContainerEntrypoint": list(KIT_COMMAND), "ContainerArguments": ["train"]}
+    wrapped = {
+        outer: {inner: value}
+        for name, (outer, inner) in WRAPPED_SETTINGS.items()
+        if (value := getattr(cloud, name)) is not None
     }
-    tags = [{"Key": k, "Value": v} for k, v in cloud.tags.items()] if isinstance(cloud.tags, Mapping) else cloud.tags
     vpc = {"Subnets": cloud.subnets, "SecurityGroupIds": cloud.security_group_ids}
     checkpoints = {"S3Uri": plan.checkpoints, "LocalPath": plan.container_checkpoints}
     board = str(plan.tensorboard).removesuffix(f"/{plan.name}/tensorboard-output")
-    return _given(
+    return without_none(
         TrainingJobName=plan.name,
         RoleArn=cloud.role,
-        AlgorithmSpecification=_given(
+        AlgorithmSpecification=without_none(
             TrainingImage=plan.image,
             TrainingInputMode=cloud.input_mode,
             MetricDefinitions=cloud.metric_definitions or None,
+            EnableSageMakerMetricsTimeSeries=cloud.enable_sagemaker_metrics,
+            TrainingImageConfig=_image_config(cloud),
             **(entry if plan.source else {}),
         ),
-        HyperParameters={**hyperparameters, **names.encode(_given(**ours))},
-        Environment={**_given(**variables), **plan.environment} or None,
+        HyperParameters={names.LOG_LEVEL: "20", **hyperparameters, **names.encode(without_none(**ours))},
+        Environment={**without_none(**variables), **plan.environment} or None,
         InputDataConfig=channels or None,
-        OutputDataConfig=_given(
-            S3OutputPath=plan.output.removesuffix(f"/{plan.name}/output"), KmsKeyId=cloud.output_kms_key
+        OutputDataConfig=without_none(
+            S3OutputPath=plan.output.removesuffix(f"/{plan.name}/output"),
+            KmsKeyId=cloud.output_kms_key,
+            CompressionType="NONE" if cloud.disable_output_compression else None,
         ),
-        ResourceConfig=_given(
+        ResourceConfig=without_none(
             InstanceType=plan.instance_type,
             InstanceCount=plan.hosts,
             VolumeSizeInGB=cloud.volume_size,
             VolumeKmsKeyId=cloud.volume_kms_key,
             KeepAlivePeriodInSeconds=cloud.keep_alive_period_in_seconds,
+            TrainingPlanArn=cloud.training_plan,
+            InstancePlacementConfig=cloud.instance_placement_config,
         ),
-        StoppingCondition=_given(MaxRuntimeInSeconds=math.ceil(plan.max_run), MaxWaitTimeInSeconds=cloud.max_wait),
-        Tags=tags or None,
+        StoppingCondition=without_none(
+            MaxRuntimeInSeconds=math.ceil(plan.max_run), MaxWaitTimeInSeconds=cloud.max_wait
+        ),
+        Tags=cloud.tag_list() or None,
+        ExperimentConfig=cloud.experiment_config,
         VpcConfig=vpc if cloud.subnets else None,
         EnableInterContainerTrafficEncryption=cloud.encrypt_inter_container_traffic or None,
         EnableManagedSpotTraining=cloud.use_spot_instances or None,
         TensorBoardOutputConfig=plan.tensorboard and {"S3OutputPath": board, "LocalPath": plan.container_tensorboard},
-        CheckpointConfig=_given(**checkpoints) if plan.checkpoints else None,
+        CheckpointConfig=without_none(**checkpoints) if plan.checkpoints else None,
+        **wrapped,
     )
 
 
-def _channel(name: str, path: str, mode: str | None) -> dict[str, Any]:
-    source = {"S3DataType": "S3Prefix", "S3Uri": path, "S3DataDistributionType": "FullyReplicated"}
-    return _given(ChannelName=name, DataSource={"S3DataSource": source}, InputMode=mode)
+def _channel(name: str, path: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A channel with no `path` is a file system, which its `settings` describe."""
+    if path is None:
+        return {"ChannelName": name, **settings}
+    usual = {"S3DataType": "S3Prefix", "S3DataDistributionType": "FullyReplicated"}
+    source = {**settings.get("DataSource", {}).get("S3DataSource", usual), "S3Uri": path}
+    return {"ChannelName": name, **settings, "DataSource": {"S3DataSource": source}}
 
 
-def _given(**members: Any) -> dict[str, Any]:
-    return {name: value for name, value in members.items() if value is not None}
+def _image_config(cloud: CloudSettings) -> dict[str, Any] | None:
+    provider = cloud.training_repository_credentials_provider_arn
+    config = without_none(
+        TrainingRepositoryAccessMode=cloud.training_repository_access_mode,
+        TrainingRepositoryAuthConfig=provider and {"TrainingRepositoryCredentialsProviderArn": provider},
+    )
+    return config or None

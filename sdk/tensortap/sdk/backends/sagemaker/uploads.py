@@ -32,24 +32,24 @@ def files_to_upload(plan: JobPlan, places: S3Inputs, scratch: Path) -> dict[str,
         pack_kit(scratch / KIT)
     if plan.debug and plan.trial:
         own_files = FolderStore(str(scratch / "carried"))
-        spool = plan.container_trial or str(Layout().spool)
+        spool = plan.container_trial or Layout().spool.as_posix()
         for name, data in config_files(without_webhooks(plan.debug), spool, plan.trial).items():
             own_files.put(name, data)
             files[f"{places.own_files}{name}"] = Path(own_files.path(name))
     for name, path in plan.channels.items():
         if not is_s3(path):
-            files |= {f"{places.channels[name]}{key}": file for key, file in _data(name, path).items()}
+            files |= {f"{places.channels[name]}{key}": file for key, file in data_files(path).items()}
     return files
 
 
-def _data(channel: str, path: str) -> dict[str, Path]:
+def data_files(path: str) -> dict[str, Path]:
+    """The files of a local folder or file that is about to be uploaded, by their keys."""
     found = [Path(folder, name) for folder, _, members in os.walk(path, followlinks=True) for name in members]
-    files = {str(file.relative_to(path)): file for file in found if file.is_file()}
+    files = {file.relative_to(path).as_posix(): file for file in found if file.is_file()}
     if os.path.isfile(path):
         files = {os.path.basename(path): Path(path)}
     if not files:
-        raise ConfigError(f"The channel {channel!r} is {path}, which holds no file. SageMaker refuses an empty one.")
-    say(
-        f"Uploading {len(files)} file(s), {sum(file.stat().st_size for file in files.values()) / 1e6:.1f} MB, of {path}"
-    )
+        raise ConfigError(f"{path} holds no file, and SageMaker refuses an empty channel. Check the path.")
+    megabytes = sum(file.stat().st_size for file in files.values()) / 1e6
+    say(f"Uploading {len(files)} file(s), {megabytes:.1f} MB, of {path}")
     return files
