@@ -7,6 +7,7 @@ from tensortap.trials.gaps import Gap
 from tensortap.trials.reader.incident import Incident
 from tensortap.trials.reader.timeline import StepState
 from tensortap.trials.rules import Finding
+from tensortap.trials.sweep import Sweep, compare
 from tensortap.trials.trial import LocalTrial, S3Trial, Tensor, Trial, create_trial, no_refresh, refresh
 
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "ModeKeys",
     "S3Trial",
     "StepState",
+    "Sweep",
     "Tensor",
     "Trial",
+    "compare",
     "create_trial",
     "diagnose",
     "diff",

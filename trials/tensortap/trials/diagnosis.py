@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -23,6 +23,8 @@ from tensortap.trials.rules.rule import Check
 from tensortap.trials.trial import Trial, create_trial, no_refresh
 from tensortap.trials.words import counted
 
+#: Is told how much of some work is done, and how much there is in all.
+OnProgress = Callable[[int, int], None]
 _POOR_OUTCOMES = {rule.name for rule in BUILT_IN_RULES if rule.is_outcome} | {loss_diverges.name}
 
 
@@ -49,6 +51,18 @@ class Diagnosis:
         """Whether there is no error and no warning."""
         return not any(finding.is_problem for finding in self.findings)
 
+    @property
+    def label(self) -> str:
+        """The verdict in a word or two: `ok`, the rule that found the first problem, or why it is neither."""
+        problems = [finding.rule for finding in self.findings if finding.is_problem]
+        if any(finding.rule == nothing_captured.name for finding in self.findings):
+            return "no training"
+        if problems:
+            return problems[0] + f" +{len(problems) - 1}" * (len(problems) > 1)
+        if self.steps < FEWEST_STEPS:
+            return "too short"
+        return "doubtful" if any(finding.rule in _POOR_OUTCOMES for finding in self.findings) else "ok"
+
     def summary(self, status: str) -> str:
         """The verdict as a sentence. `status` is the trial's."""
         problems = sum(finding.is_problem for finding in self.findings)
@@ -71,12 +85,22 @@ class Diagnosis:
         }
 
 
-def diagnose(trial: Trial | str | os.PathLike[str], rules: Iterable[Rule | type[Rule] | Check] = ()) -> Diagnosis:
-    """Runs the built-in rules, those that the job was configured with and any further `rules` on the trial so far."""
+def diagnose(
+    trial: Trial | str | os.PathLike[str],
+    rules: Iterable[Rule | type[Rule] | Check] = (),
+    *,
+    on_progress: OnProgress | None = None,
+) -> Diagnosis:
+    """Runs the built-in rules, those that the job was configured with and any further `rules` on the trial so far.
+
+    `on_progress` is called with the number of tensors that have been read, and the number of all.
+    """
     trial = trial if isinstance(trial, Trial) else create_trial(trial)
     further = [*configured_rules(trial), *map(as_rule, rules)]
     _ = trial.status  # a live trial catches up here, and then holds still so that all rules see the same steps
     with no_refresh(trial):
+        if on_progress:
+            _read_tensors(trial, on_progress)
         findings, outcomes = run_built_in_rules(trial)
         added = [(one.name, evaluate(one, trial)) for one in further if one not in BUILT_IN_RULES]
         outcome, steps = _outcome(trial)
@@ -89,6 +113,15 @@ def diagnose(trial: Trial | str | os.PathLike[str], rules: Iterable[Rule | type[
         f"{outcome} It passed {checked_families(outcomes)}." if outcome else "",
         steps,
     )
+
+
+def _read_tensors(trial: Trial, on_progress: OnProgress) -> None:
+    """Does ahead of the rules what takes most of their time. What fails here fails again for the rule that needs it."""
+    with suppress(TensortapError, TypeError, ValueError), np.errstate(all="ignore"):
+        record = record_of(trial.with_health_record())
+        for done, info in enumerate(record.tensors, 1):
+            record.sampled.read_ahead(info.name)
+            on_progress(done, len(record.tensors))
 
 
 def _outcome(trial: Trial) -> tuple[str, int]:

@@ -32,10 +32,15 @@ def joined(parts: Sequence[str]) -> str:
 
 
 def duration(seconds: float) -> str:
-    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= size:
-            return f"{number(seconds / size)} {unit}"
+    for unit, length in (("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= length:
+            return f"{number(seconds / length)} {unit}"
     return f"{number(seconds / 1e-3)} ms"
+
+
+def size(count: float) -> str:
+    """A number of bytes."""
+    return f"{number(count / (1 << 30))} GiB" if count >= 1 << 30 else f"{number(count / (1 << 20))} MiB"
 
 
 def as_layer(name: str) -> str:

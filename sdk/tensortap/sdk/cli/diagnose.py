@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tensortap.sdk.cli import verdict
-from tensortap.sdk.cli.output import JsonOption, console, open_attempt, print_json
+from tensortap.sdk import verdict
+from tensortap.sdk.cli.output import JsonOption, open_attempt, print_json, progress_bar
 
 
 def diagnose(
@@ -20,9 +20,9 @@ def diagnose(
     """Say what went wrong in a run, where, when, and what to change. Exits with 1 on an error or a warning."""
     from tensortap import trials
 
-    with console(stderr=True).status("Diagnosing"):
+    with progress_bar("Diagnosing") as on_progress:
         trial = open_attempt(path, attempt)
-        diagnosis = trials.diagnose(trial)
+        diagnosis = trials.diagnose(trial, on_progress=on_progress)
         own = [verdict.AttemptVerdict(trial, diagnosis)]
         verdicts = verdict.launch_verdicts(trial, diagnosis) if attempt is None else own
     if as_json:

@@ -1,12 +1,10 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
-from tensortap.core.errors import ConfigError, TensortapError, TrialNotFound
-from tensortap.core.format import keys
+from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.stores import open_store
 from tensortap.sdk.cli.output import (
     AttemptOption,
@@ -20,8 +18,6 @@ from tensortap.sdk.cli.output import (
 )
 from tensortap.sdk.plan import DEFAULT_OUTPUT
 
-_DEPTH = 4
-
 
 def ls(
     path: Annotated[str, typer.Argument(help="A trial, or a folder or s3:// path that holds some.")] = DEFAULT_OUTPUT,
@@ -29,30 +25,18 @@ def ls(
     as_json: JsonOption = False,
 ) -> None:
     """List a trial's tensors, or the trials below a path."""
-    location = open_store(path).location
+    from tensortap.trials.discovery import find_trials
+
+    root = open_store(path)
+    location = root.location
     with console(stderr=True).status("Reading"):
-        found = list(_find_trials(location, _DEPTH))
-    if not found:
-        raise TrialNotFound(f"There is no trial at or below {location}. Check the path, or make one: tensortap run.")
+        found = [store.location for store in find_trials(root)]
     if found == [location]:
         _list_tensors(location, attempt, as_json)
     elif attempt is not None:
         raise ConfigError(f"--attempt applies to one trial, and {location} is a folder of trials. Name one of them.")
     else:
         _list_trials(found, as_json)
-
-
-def _find_trials(location: str, depth: int) -> Iterator[str]:
-    from tensortap.trials.reader.index import holds_trial
-
-    store = open_store(location)
-    folders = store.folders()
-    if {keys.INDEX, "collections"}.intersection(folders) and holds_trial(store):
-        yield location
-    elif depth:
-        for name in folders:
-            if name and not name.startswith("."):
-                yield from _find_trials(f"{location}/{name}", depth - 1)
 
 
 def _list_tensors(location: str, attempt: int | None, as_json: bool) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -31,6 +32,18 @@ def console(stderr: bool = False) -> Console:
     return made
 
 
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal's stderr, which is gone afterwards. It is given how much is done, and of how much."""
+    from rich import progress
+
+    screen = console(stderr=True)
+    columns = title, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
 def cell(value: Any) -> str:
     if value is None:
         return ""
@@ -43,17 +56,20 @@ def one_line(text: str) -> str:
     return cell(text).replace("\n", "\\n").replace("\t", " ")
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numbers: bool = False) -> None:
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[Any]], numbers: bool = False, split: bool = False
+) -> None:
     """No cell is cut or folded, so names can be copied. With no `headers`, it is a list of names and values.
 
-    A table of `numbers` that is too wide is printed in parts, each with the first column.
+    With `split`, and for a table of `numbers`, one that is too wide is printed in parts, each with the first column.
     """
     screen = console()
     lines = [[one_line(cell(value)) for value in row] for row in ([headers, *rows] if headers else rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     parts = [[0]]
     for column in range(1, len(widths)):
-        if numbers and parts[-1][1:] and sum(widths[one] + 2 for one in parts[-1]) + widths[column] > screen.width:
+        is_too_wide = sum(widths[one] + 2 for one in parts[-1]) + widths[column] > screen.width
+        if (numbers or split) and parts[-1][1:] and is_too_wide:
             parts.append([0])
         parts[-1].append(column)
 

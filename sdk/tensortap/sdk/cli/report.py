@@ -41,7 +41,7 @@ def report(
         trials = [open_attempt(path, attempt)]
         if other is not None or other_attempt is not None:
             trials.append(open_attempt(path if other is None else other, other_attempt))
-        folder, name = _place(out, "-vs-".join(re.sub(r"[^\w.-]+", "_", one.name)[:_LONGEST_NAME] for one in trials))
+        folder, name = place_of(out, "-vs-".join(re.sub(r"[^\w.-]+", "_", one.name)[:_LONGEST_NAME] for one in trials))
         store = open_store(folder)
         made = reports.report(*trials)
         store.put(name, made.html)
@@ -59,7 +59,7 @@ def report(
             console().print(one_line(line), soft_wrap=True)
 
 
-def _place(out: str, stem: str) -> tuple[str, str]:
+def place_of(out: str, stem: str) -> tuple[str, str]:
     """The folder and the file's name."""
     if not out:
         raise ConfigError("--out is empty. Give it a file's name, such as report.html.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
@@ -24,14 +23,9 @@ _MOST_FULL_TENSORS = 16
 
 
 class SampledTensors:
-    """Reads the steps of one mode before `stop`.
-
-    Attributes:
-        on_read: Called when a tensor has been read for the first time.
-    """
+    """Reads the steps of one mode before `stop`."""
 
     def __init__(self, trial: TrialReader, mode: ModeKeys, stop: int) -> None:
-        self.on_read: Callable[[], None] = lambda: None
         self._trial = trial
         self._mode = mode
         self._stop = stop
@@ -42,7 +36,7 @@ class SampledTensors:
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """See `first_shape`."""
-        self._read_once(name)
+        self.read_ahead(name)
         if name not in self._shapes:
             self._shapes[name] = first_shape(self._trial.tensor(name), self._mode)
         return self._shapes[name]
@@ -52,7 +46,7 @@ class SampledTensors:
         tensor = self._trial.tensor(name)
         if not tensor.has_statistic(statistic):
             return Samples()
-        self._read_once(name)
+        self.read_ahead(name)
         is_full = tensor.has_values and not tensor.is_scalar
         if is_full and not (tensor.statistics and tensor._stores(statistic)):
             return self._from_full_tensors(name, statistic, worker)
@@ -65,7 +59,7 @@ class SampledTensors:
             self._parts[key] = self._thinned(tensor._fields_over(statistic, self._mode, worker, stored_only=is_full))
         return Samples(*series_of(statistic, self._parts[key]))
 
-    def _read_once(self, name: str) -> None:
+    def read_ahead(self, name: str) -> None:
         """Takes what most rules ask for while the reader still holds the tensor's columns."""
         if name in self._read:
             return
@@ -75,7 +69,6 @@ class SampledTensors:
             if tensor.statistics and tensor._stores("l2"):
                 self.samples(name, "l2", None)
                 self.shape(name)
-        self.on_read()
 
     def _thinned(self, parts: Parts) -> Parts:
         if not parts:

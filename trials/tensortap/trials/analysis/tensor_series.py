@@ -106,6 +106,11 @@ class TensorSeries:
             return _joined(self._parts("zero_count"), lambda fields: fields["zeros"] / np.maximum(fields["count"], 1))
         parts = self._parts(statistic)
         found = _joined(parts, lambda fields: derived(statistic, fields))
+        if statistic in ("dead_units", "saturated"):  # a unit that is NaN is neither dead nor alive
+            nans = self.series("nan_count")
+            return Series(
+                found.steps, np.where(np.isin(found.steps, nans.steps[nans.values > 0]), np.nan, found.values)
+            )
         if divisor := DIVISORS.get(statistic):
             return found.where(_joined(parts, lambda fields: fields[divisor]).values != 0)
         if not np.isfinite(found.values).all() and all(isinstance(fields, dict) for _, fields in parts):

@@ -1,4 +1,4 @@
-"""What the page draws, as data. assets/charts.js draws it."""
+"""What the page draws, as data. assets/lines.js draws it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from tensortap.core.format.events.incidents import SPIKE
 from tensortap.trials.analysis.tensor_series import Series
 from tensortap.trials.analysis.thinning import thin
 from tensortap.trials.report.run import Run
@@ -23,13 +24,15 @@ _MOST_MARKS = 12
 
 @dataclass(frozen=True)
 class Line:
-    """Get one from `line`. The series has been thinned to `buckets`."""
+    """Get one from `line`. The series has been thinned to `buckets`. In a sweep, the run's `rank` gives its colour."""
 
     label: str
     run: int
     role: Role
     series: Series
     buckets: int
+    rank: int | None = None
+    is_thinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Chart:
     axis: str = "step"
     #: Steps that the axis includes, whether or not a line reaches them.
     span: Sequence[int] = ()
+    #: Whether two runs' lines should go through the same steps, so that they part only where the values do.
+    aligned: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.lines)
@@ -59,8 +64,9 @@ class Chart:
 
 def line(run: Run, label: str, series: Series, role: Role = "plain", buckets: int = BUCKETS) -> list[Line]:
     """A list of one thinned line, or an empty list if the series is empty."""
-    label = ": ".join(filter(None, [run.label, label]))
-    return [Line(label, run.number, role, Series(*thin(*series, buckets)), buckets)] if series else []
+    thinned = Series(*thin(*series, buckets))
+    is_thinned = len(thinned.steps) < len(series.steps)
+    return [Line(run.labelled(label), run.number, role, thinned, buckets, is_thinned=is_thinned)] if series else []
 
 
 def line_with_trend(run: Run, label: str, series: Series) -> list[Line]:
@@ -69,15 +75,26 @@ def line_with_trend(run: Run, label: str, series: Series) -> list[Line]:
     count = min(_TREND_POINTS, len(finite.steps) // _FEWEST_FOR_A_TREND)
     if count < _TREND_POINTS // 4 or np.mean(np.diff(np.sign(np.diff(finite.values))) != 0) < 0.3:
         return line(run, label, series)
-    steps, values = (np.array([np.median(part) for part in np.array_split(column, count)]) for column in finite)
-    return [*line(run, label, series, "raw"), *line(run, label, Series(steps.astype(np.int64), values), "trend")]
+    # Two runs get the same windows, so that their medians agree wherever their values do.
+    width = max(run.longest // _TREND_POINTS, _FEWEST_FOR_A_TREND * int(np.median(np.diff(finite.steps))), 1)
+    starts = np.flatnonzero(np.diff(finite.steps // width)) + 1
+    steps, values = (np.array([np.median(part) for part in np.split(column, starts)]) for column in finite)
+    trend = Series(steps.astype(np.int64), values)
+    return [*line(run, label, series, "raw"), *line(run, f"median of {width:,} steps", trend, "trend")]
 
 
 def marks_of(runs: Iterable[Run]) -> list[Mark]:
-    """The findings that have a step."""
-    return [
-        Mark(finding.step, ": ".join(filter(None, [run.label, finding.rule])), finding.severity)
-        for run in runs
-        for finding in run.diagnosis.findings[:_MOST_MARKS]
-        if finding.step is not None and finding.rule != "incomplete_record"
-    ]
+    """The findings that have a step, and the spikes that were saved as incidents, even if no rule minds them."""
+    marks = []
+    for run in runs:
+        found = [
+            (finding.step, finding.rule, finding.severity)
+            for finding in run.diagnosis.findings
+            if finding.step is not None and finding.rule != "incomplete_record"
+        ]
+        marked = {step for step, _, _ in found}
+        found += [
+            (one.step, SPIKE, "note") for one in run.trial.incidents() if one.kind == SPIKE and one.step not in marked
+        ]
+        marks += [Mark(step, run.labelled(label), tone) for step, label, tone in found[:_MOST_MARKS]]
+    return marks

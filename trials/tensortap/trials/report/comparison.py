@@ -33,6 +33,12 @@ def comparison(compared: Diff, runs: Sequence[Run], figures: Figures) -> list[Ch
     first = compared.first_difference
     headline = f"The runs part {first.when}." if first else compared.summary
     told = [f"The first tensor to differ is {first.tensor}. {first.detail}."] if first else []
+    told += [
+        f"In {run.label}, at that step: {finding.message}"
+        for run in runs
+        for finding in run.diagnosis.findings
+        if first and first.mode == "train" and finding.step == first.step > 0
+    ]
     only = [
         f"Only in {run.label}: {listed(names)}."
         for run, names in zip(runs, (compared.only_in_a, compared.only_in_b), strict=True)
@@ -65,7 +71,7 @@ def _first_tensor(first: Difference, runs: Sequence[Run]) -> Chart:
             at = int(np.searchsorted(series.steps, first.mode_step))
             lines += line(run, "", series.where(np.abs(np.arange(len(series.steps)) - at) <= _NEARBY))
     title = first.tensor if is_scalar else f"{first.tensor}, L2 norm"
-    return Chart(title, lines, [Mark(first.mode_step, "they part", "parting")], axis=_axis(first))
+    return Chart(title, lines, [Mark(first.mode_step, "they part", "parting")], axis=_axis(first), aligned=True)
 
 
 def _growth(compared: Diff, first: Difference) -> Chart:

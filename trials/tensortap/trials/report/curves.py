@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
-from tensortap.core.kinds import Kind
+from tensortap.core.kinds import GRADIENT_NORM, Kind
 from tensortap.trials.analysis.stored import workers_with
+from tensortap.trials.logged import PREFIX, is_logged
 from tensortap.trials.reader.series import VALUE
 from tensortap.trials.report.charts import Chart, Line, Mark, line, line_with_trend
 from tensortap.trials.report.run import Run
+from tensortap.trials.results import telling_metrics
 
 _MOST_LINES = 4
 _MOST_METRICS = 8
@@ -31,7 +34,7 @@ def loss_chart(runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
         for name in ([name for name in names if name in passes] or list(passes))[:_MOST_LINES]:
             own += line(run, f"{name}, evaluation", passes[name], "passes")
         lines += own
-    return Chart("Loss", lines, marks)
+    return Chart("Loss", lines, marks, aligned=True)
 
 
 def rate_chart(runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
@@ -39,20 +42,26 @@ def rate_chart(runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
         found
         for run in runs
         for info in run.of_kind(Kind.LEARNING_RATE)[:_MOST_LINES]
-        for found in line(run, info.name.removeprefix("scalar/"), run.series(info.name, VALUE))
+        for found in line(run, info.name.removeprefix(PREFIX), run.series(info.name, VALUE))
     ]
     return Chart("Learning rate", lines, marks, from_zero=True)
 
 
 def metric_charts(runs: Sequence[Run]) -> list[Chart]:
-    charts: dict[str, list[Line]] = {}
+    """The first few metrics. The list of tensors has all."""
+    infos = [info for run in runs for info in run.of_kind(Kind.METRIC, Kind.SCALAR)]
+    names = {info.name.removeprefix(PREFIX): info.name for info in sorted(infos, key=is_logged)}
+    wanted = dict.fromkeys([GRADIENT_NORM.name, *(names[name] for name in telling_metrics(names))])
+    return list(islice(filter(None, (metric_chart(runs, name) for name in wanted)), _MOST_METRICS))
+
+
+def metric_chart(runs: Sequence[Run], name: str, marks: Sequence[Mark] = ()) -> Chart:
+    lines = []
     for run in runs:
-        for info in run.of_kind(Kind.METRIC, Kind.SCALAR)[:_MOST_METRICS]:
-            if run.reading(info.name).is_scalar:
-                lines = charts.setdefault(info.name, [])
-                lines += line_with_trend(run, "", run.series(info.name, VALUE))
-                lines += line(run, "evaluation", run.evaluations(info.name), "passes")
-    return [Chart(name, lines) for name, lines in charts.items() if lines]
+        if run.trial.has_tensor(name) and run.reading(name).is_scalar:
+            lines += line_with_trend(run, "", run.series(name, VALUE))
+            lines += line(run, "evaluation", run.evaluations(name), "passes")
+    return Chart(name.removeprefix(PREFIX), lines, marks)
 
 
 def _of_workers(run: Run, name: str, workers: Sequence[str]) -> list[Line]:

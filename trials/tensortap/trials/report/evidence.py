@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import partial
-from itertools import islice
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind, TensorInfo
-from tensortap.trials.analysis.stored import layer_of
+from tensortap.core.errors import TensortapError
+from tensortap.core.format.events.wiring import AttentionLogitEvent
+from tensortap.core.kinds import ACTIVATIONS, GRADIENT_NORM, PARAMETERS, Kind, TensorInfo
+from tensortap.trials.analysis.progress import progress_of
+from tensortap.trials.analysis.record import record_of
+from tensortap.trials.analysis.stored import events_of, layer_of
 from tensortap.trials.analysis.tensor_series import Series, spread
 from tensortap.trials.reader.series import VALUE
 from tensortap.trials.report.charts import Chart, Mark, line
-from tensortap.trials.report.curves import loss_chart, objectives, rate_chart
+from tensortap.trials.report.curves import loss_chart, metric_chart, objectives, rate_chart
+from tensortap.trials.report.pictures import Picture, bars, diagram
+from tensortap.trials.report.resources import Resources, resource_charts
 from tensortap.trials.report.run import Run
 from tensortap.trials.rules import Finding
-from tensortap.trials.rules.charts import ChartSpec, RangeChart, RunChart, StatisticChart, UnitsChart
+from tensortap.trials.rules.charts import ChartSpec, Diagram, Measures, RangeChart, RunChart, StatisticChart, UnitsChart
 from tensortap.trials.rules.specs import charts_of
 
 _MOST_LINES = 4
@@ -25,17 +31,19 @@ _BUCKETS = 200
 _NEARBY = 16
 
 
-def charts_for(run: Run, finding: Finding) -> list[Chart]:
+def charts_for(run: Run, finding: Finding) -> list[Chart | Picture]:
     """At most two of the charts that the finding's rule names."""
     marks = [] if finding.step is None else [Mark(finding.step, f"step {finding.step}", finding.severity)]
     specs = charts_of(finding.rule)
-    charts = list(islice(filter(partial(_shows, finding), (_draw(spec, run, finding, marks) for spec in specs)), 2))
+    drawn = {chart.title: chart for spec in specs if (chart := _draw(spec, run, finding, marks))}.values()
     # With nothing near the step, what there is still shows the state before and after.
-    return charts or list(filter(None, (_draw(spec, run, finding, marks) for spec in specs)))[:2]
+    return ([chart for chart in drawn if _shows(finding, chart)] or list(drawn))[:2]
 
 
-def _draw(spec: ChartSpec, run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:
+def _draw(spec: ChartSpec, run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart | Picture:
     match spec:
+        case Measures() | Diagram():
+            return _picture(spec, run, finding)
         case StatisticChart():
             return _statistic(spec, run, finding, marks)
         case UnitsChart():
@@ -45,7 +53,25 @@ def _draw(spec: ChartSpec, run: Run, finding: Finding, marks: Sequence[Mark]) ->
         case RunChart.LOSS:
             return loss_chart([run], marks)
         case RunChart.LOSS_NEAR_STEP:
-            return _loss_nearby(run, finding, marks)
+            is_long = run.span[1] - run.span[0] >= 6 * _NEARBY
+            return _nearby("Loss", objectives(run), run, finding, marks) if is_long else loss_chart([run], marks)
+        case RunChart.GRADIENT_NORM_NEAR_STEP:
+            return _nearby("Gradient norm", [GRADIENT_NORM.name], run, finding, marks)
+        case RunChart.LEARNING_RATE_JUMP:
+            rates = [info.name for info in run.of_kind(Kind.LEARNING_RATE)[:_MOST_LINES]]
+            chart = _nearby("Learning rate", rates, run, finding, marks)
+            jumps = any((one.series.values[1:] > 1.99 * one.series.values[:-1]).any() for one in chart.lines)
+            return chart if jumps else Chart("", [])
+        case RunChart.LOSS_AND_BASELINE:
+            return _loss_and_baseline(run, marks)
+        case RunChart.ATTENTION_LOGIT:
+            return _attention_logit(run, marks)
+        case RunChart.METRIC:
+            return _metric(run, finding, marks)
+        case RunChart.STEP_TIME | RunChart.MEMORY:
+            title = "Memory" if spec is RunChart.MEMORY else "Step time"
+            found = (chart for chart in resource_charts([Resources(run)]) if chart.title.startswith(title))
+            return replace(next(found, Chart("", [])), marks=marks)
         case RunChart.RANK_DRIFT:
             return _drift(run, finding, marks)
         case RunChart.LEARNING_RATE:
@@ -56,32 +82,67 @@ def _draw(spec: ChartSpec, run: Run, finding: Finding, marks: Sequence[Mark]) ->
             return chart if finding.step and changes else Chart("", [])
 
 
-def _shows(finding: Finding, chart: Chart) -> bool:
+def _shows(finding: Finding, chart: Chart | Picture) -> bool:
     """Whether the chart has anything from the finding's step on. Non-finite values long after it do not count."""
-    if finding.step is None or not chart:
+    if finding.step is None or not chart or isinstance(chart, Picture):
         return bool(chart)
     steps, values = map(np.concatenate, zip(*(one.series for one in chart.lines), strict=True))
     is_soon = steps <= finding.step + _NEARBY + finding.step / _BUCKETS
     return bool(((steps >= finding.step - 1) & (is_soon | np.isfinite(values))).any())
 
 
-def _loss_nearby(run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:
-    """The loss around the finding's step. Empty for a run so short that its whole loss shows as much."""
-    if finding.step is None or run.span[1] - run.span[0] < 6 * _NEARBY:
+def _picture(spec: Measures | Diagram, run: Run, finding: Finding) -> Picture:
+    """A malformed event costs only its picture."""
+    with suppress(TensortapError, TypeError, ValueError, LookupError), np.errstate(all="ignore"):
+        record = record_of(run.trial)
+        if isinstance(spec, Diagram):
+            return diagram(spec.title, spec.rows(record, finding))
+        return bars(spec.title, spec.measure(record, finding), spec.scale == "share")
+    return Picture(spec.title, [])
+
+
+def _loss_and_baseline(run: Run, marks: Sequence[Mark]) -> Chart:
+    chart = loss_chart([run], marks)
+    with run.surviving("The loss of guessing"), np.errstate(all="ignore"):
+        if chart and (baseline := progress_of(record_of(run.trial)).baseline) > 0:
+            level = line(run, "guessing", Series(np.array(run.span), np.full(2, baseline)), "limit")
+            return replace(chart, lines=[*chart.lines, *level])
+    return chart
+
+
+def _attention_logit(run: Run, marks: Sequence[Mark]) -> Chart:
+    logits = {event.step: event.logit for event in reversed(events_of(run.trial, AttentionLogitEvent))}
+    steps = sorted(logits)
+    series = Series(np.array(steps, np.int64), np.array([logits[step] for step in steps], float))
+    return Chart("Largest attention logit", line(run, "", series), marks, "log")
+
+
+def _metric(run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:
+    """The metric in `where`, or else the first that the message names. Keras logs `val_accuracy` as `accuracy`."""
+    infos = run.of_kind(Kind.METRIC, Kind.SCALAR)
+    words = {name for word in finding.message.split() for name in (word, word.removeprefix("val_"))}
+    named = _named(infos, finding) or [info for info in infos if info.name.removeprefix("scalar/") in words]
+    return metric_chart([run], named[0].name, marks) if named else Chart("", [])
+
+
+def _nearby(title: str, names: Sequence[str], run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:
+    """Single numbers around the finding's step."""
+    if finding.step is None:
         return Chart("", [])
     lines = [
         found
-        for name in objectives(run)
+        for name in filter(run.trial.has_tensor, names)
         for series in [run.series(name, VALUE, _worker(run, finding)) or run.series(name, VALUE)]
-        for found in line(run, name, series.where(np.abs(series.steps - finding.step) <= _NEARBY))
+        for found in line(
+            run, name.removeprefix("scalar/"), series.where(np.abs(series.steps - finding.step) <= _NEARBY)
+        )
     ]
-    return Chart("Loss, around that step", lines, marks)
+    return Chart(f"{title}, around that step", lines, marks)
 
 
 def _worker(run: Run, finding: Finding) -> str | None:
     """A finding at the incident's step is drawn for the worker on which the NaN began."""
-    incident = run.trial.incident()
-    return incident.worker if incident and finding.step == incident.step else None
+    return run.incident.worker if run.incident and finding.step == run.incident.step else None
 
 
 def _named(infos: Sequence[TensorInfo], finding: Finding) -> list[TensorInfo]:

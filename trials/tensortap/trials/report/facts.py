@@ -18,6 +18,8 @@ from tensortap.trials.words import counted, percent
 
 Facts = Mapping[str, Any]
 _OWN_TABLES = ("format", "time", "versions", "hyperparameters", "options", "collections", "rules")
+#: The script's own setup, by its member of the metadata.
+_SETUP = {"trainer": "The trainer's arguments", "tracker": "The tracker's config"}
 _OVERHEAD = {
     "reading": "Training stood still while tensors were read",
     "waiting": "Training waited for the disk",
@@ -41,6 +43,11 @@ def fact_cards(measured: Sequence[Resources]) -> list[Element]:
         _gaps(runs),
         _card("Versions", labels, of_metadata(lambda known: known.get("versions", {})), "They were not recorded."),
         _card("Hyperparameters", labels, list(map(_hyperparameters, runs)), "None were recorded."),
+        *(
+            _card(title, labels, found, "")
+            for member, title in _SETUP.items()
+            if any(found := [_members(shown_metadata(run.trial).get(member)) for run in runs])
+        ),
         _card("Workers", labels, list(map(_workers, measured)), "No process recorded anything."),
         _card(
             "Overhead",
@@ -89,7 +96,16 @@ def _run(run: Run) -> Facts:
     }
     if skipped := trial.skipped_steps():
         facts["skipped updates"] = f"{len(skipped):,}"
-    return facts | {name: value for name, value in known.items() if name not in _OWN_TABLES}
+    if git := _members(known.pop("git", None)):
+        facts["git commit"] = f"{git.get('commit')}{', with uncommitted changes' * bool(git.get('dirty'))}"
+    for member in ("seeds", "parameters"):
+        if found := _members(known.pop(member, None)):
+            facts[member] = ", ".join(f"{name} {value}" for name, value in found.items())
+    return facts | {name: value for name, value in known.items() if name not in (*_OWN_TABLES, *_SETUP)}
+
+
+def _members(value: Any) -> Facts:
+    return value if isinstance(value, dict) else {}
 
 
 def _hyperparameters(run: Run) -> Facts:

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 from tensortap.core.secrets import Secrets, kept_names
 from tensortap.trials.text import printable
 
-_MOST_ROWS = 100
+_MOST_ROWS = 200
 _LONGEST_CELL = 500
 _LONGEST_TEXT = 2000
 Child = Element | str | None

@@ -19,16 +19,17 @@ from tensortap.trials.analysis.thinning import thin
 from tensortap.trials.report.charts import Line
 from tensortap.trials.report.markup import Cleaner, element
 from tensortap.trials.report.page import Page
+from tensortap.trials.report.sweep import SweepPage
 
 #: Mail adds a third to an attachment.
 MOST_BYTES = 7_400_000
 _LONGEST_NAME = 400
 #: The page may load nothing and send nothing.
 _POLICY = "default-src 'unsafe-inline' 'unsafe-eval' data: blob:"
-_SCRIPTS = ("draw.js", "lines.js", "heat.js", "tensors.js", "page.js")
+_SCRIPTS = ("draw.js", "zoom.js", "lines.js", "heat.js", "tensors.js", "page.js")
 
 
-def pack(page: Page, plotly: str) -> bytes:
+def pack(page: Page | SweepPage, plotly: str) -> bytes:
     """Data that is too large is thinned further, which keeps its spikes. Only then are tensors left out."""
     clean = Cleaner(*page.metadata)
     head = element(
@@ -74,7 +75,7 @@ def _compressed(text: str) -> str:
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
-def _encoded(page: Page, encode: _Encoder) -> str:
+def _encoded(page: Page | SweepPage, encode: _Encoder) -> str:
     survey = page.survey
     count = math.ceil(len(survey.entries) * min(1.0, 8 * encode.detail))
     figures_json, tensors_json = (
@@ -99,7 +100,8 @@ class _Encoder:
         if isinstance(value, Line):
             steps, values = thin(*value.series, max(int(value.buckets * self.detail), 1))
             numbers = {"strides": np.diff(steps, prepend=0).tolist(), "values": _rounded(values.tolist(), 6)}
-            return {"label": self(value.label), "run": value.run, "role": value.role, **numbers}
+            about = {"label": self(value.label), "run": value.run, "role": value.role, "rank": value.rank}
+            return {**about, **numbers, "is_thinned": len(value.series.steps) > len(steps) or value.is_thinned}
         if isinstance(value, np.ndarray):
             return [_rounded(row, 3) for row in value.tolist()]
         if dataclasses.is_dataclass(value):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from tensortap.trials.diff import Diff
@@ -16,6 +16,11 @@ from tensortap.trials.report.resources import Resources, resource_charts
 from tensortap.trials.report.run import Run
 from tensortap.trials.report.tensors import survey
 from tensortap.trials.report.verdict import badge, verdict
+
+_HOW_TO_ZOOM = (
+    "Drag across a chart to zoom, and double-click to zoom out. From the keyboard: Tab to a chart, then +, -, 0 and "
+    "the arrow keys."
+)
 
 
 class Page:
@@ -37,17 +42,7 @@ class Page:
         sections["Tensors"] = self._tensors()
         sections["Resources"] = self._resources()
         sections["Run"] = [element("div.cards", *fact_cards(self._measured))]
-        links = (element("a", name, href=f"#{name.lower()}") for name in sections)
-        self.body = element(
-            "body",
-            element("nav", element("div", element("b", "tensortap"), *links)),
-            element(
-                "main",
-                *map(_header, self._measured),
-                element("noscript", element("p.missing", "The charts need JavaScript. Open this file in a browser.")),
-                *(element("section", element("h2", name), *parts, id=name.lower()) for name, parts in sections.items()),
-            ),
-        )
+        self.body = body_of(list(map(_header, self._measured)), sections)
 
     def _curves(self) -> list[Child]:
         loss = loss_chart(self._runs, self._marks)
@@ -74,7 +69,7 @@ class Page:
         if not self.survey.entries:
             return [element("p.missing", "There are none.")]
         search = element("input", type="search", placeholder="Search by name, kind or layer type", aria_label="Search")
-        finder = element("div.finder", search, element("p.hint", role="status"), element("div.list"))
+        finder = element("div.finder", search, element("p.hint", role="status"), element("div.list", tabindex="-1"))
         return [element("div.browser", finder, element("div.detail"))]
 
     def _resources(self) -> list[Child]:
@@ -86,6 +81,21 @@ class Page:
         else:
             why = "Trials of smdebug, of older versions and of runs that took no step have no measurements."
         return [self.figures.grid(charts), _missing(lacking, f"Not recorded: {{}}. {why}")]
+
+
+def body_of(headers: Sequence[Element], sections: Mapping[str, Sequence[Child]]) -> Element:
+    links = (element("a", name, href=f"#{name.lower()}") for name in sections)
+    return element(
+        "body",
+        element("nav", element("div", element("b", "tensortap"), *links)),
+        element(
+            "main",
+            *headers,
+            element("p.hint.mouse", _HOW_TO_ZOOM),
+            element("noscript", element("p.missing", "The charts need JavaScript. Open this file in a browser.")),
+            *(element("section", element("h2", name), *parts, id=name.lower()) for name, parts in sections.items()),
+        ),
+    )
 
 
 def _missing(names: Sequence[str], sentence: str) -> Element | None:

@@ -13,6 +13,8 @@ from tensortap.trials.analysis.evaluations import evaluation_curve
 from tensortap.trials.analysis.stored import is_named_like_a_matrix, timeline_of, training_mode
 from tensortap.trials.analysis.tensor_series import Series, TensorSeries, spread
 from tensortap.trials.diagnosis import diagnose
+from tensortap.trials.logged import PREFIX, is_logged, logged_metrics
+from tensortap.trials.reader.series import VALUE
 from tensortap.trials.text import by_numbers
 from tensortap.trials.trial import Trial
 
@@ -26,6 +28,7 @@ class Run:
         number: 0, or 1 for the other run of a comparison.
         label: What tells it from the other run. Empty if there is none.
         mode: That of the steps along the axis: of training, if there was any.
+        longest: The last step of this run or of the other, whichever is later.
         unreadable: Why, for each thing that turned out to be damaged.
     """
 
@@ -43,6 +46,11 @@ class Run:
         )
         models = {model: place for place, model in enumerate(dict.fromkeys(info.model for info in infos))}
         self.tensors = sorted(infos, key=lambda info: models[info.model])
+        self.incident = trial.incident()
+        self.longest = self.span[1]
+
+    def labelled(self, text: str) -> str:
+        return ": ".join(filter(None, [self.label, text]))
 
     def of_kind(self, *kinds: Kind) -> list[TensorInfo]:
         return [info for info in self.tensors if info.kind in kinds]
@@ -52,6 +60,8 @@ class Run:
 
     def series(self, name: str, statistic: str, worker: str | None = None, mode: ModeKeys | None = None) -> Series:
         with self.surviving(name):
+            if statistic == VALUE and worker is mode is None and name in self._logged:
+                return self._logged[name]
             return self.reading(name, worker, mode).series(statistic)
         return Series()
 
@@ -63,10 +73,16 @@ class Run:
             self.unreadable.setdefault(what, str(error))
 
     @cached_property
+    def _logged(self) -> dict[str, Series]:
+        """The script's own metrics, with also the values that it logged during an evaluation."""
+        with self.surviving("The script's metrics"):
+            return {PREFIX + name: Series(one.steps, one.values) for name, one in logged_metrics(self.trial).items()}
+        return {}
+
+    @cached_property
     def workers(self) -> list[str]:
         """The few workers that are drawn, among them the one on which a NaN began."""
-        incident = self.trial.incident()
-        drawn = {*_some(self.trial.workers()), incident.worker if incident else ""}
+        drawn = {*_some(self.trial.workers()), self.incident.worker if self.incident else ""}
         return [worker for worker in self.trial.workers() if worker in drawn]
 
     @cached_property
@@ -79,6 +95,8 @@ class Run:
     def evaluations(self, name: str) -> Series:
         """A scalar's mean over each pass of evaluation, at the training step before that pass."""
         tensor = self.trial.tensor(name)
+        if is_logged(tensor.info):
+            return Series()
         if self.mode is ModeKeys.TRAIN and ModeKeys.EVAL in self.trial.modes() and tensor.has_statistic("mean"):
             with self.surviving(name):
                 return Series(*evaluation_curve(tensor))

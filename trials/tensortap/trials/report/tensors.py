@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from tensortap.core.kinds import ACTIVATIONS, PARAMETERS, Kind, TensorInfo
 from tensortap.core.statistics import HISTOGRAM
 from tensortap.trials.analysis.stored import first_shape, recorded_steps
-from tensortap.trials.analysis.tensor_series import SCALARS, Histogram, TensorSeries
+from tensortap.trials.analysis.tensor_series import SCALARS, Histogram, Series, TensorSeries
+from tensortap.trials.reader.incident import Incident
 from tensortap.trials.reader.series import VALUE
-from tensortap.trials.report.charts import BUCKETS, Line, line, line_with_trend
+from tensortap.trials.report.charts import BUCKETS, Line, Mark, line, line_with_trend
 from tensortap.trials.report.heat import TOPICS, Heat, HeatMap, Topic
 from tensortap.trials.report.run import Run
 
@@ -24,11 +25,16 @@ _MOST_HISTOGRAMS = 16
 _MOMENTS = ("min", "max", "mean", "std", "l2")
 #: If there are too many tensors, the kinds that come last here are the first to be left out.
 _PRIORITY = (*SCALARS, Kind.GRADIENT, Kind.WEIGHT, Kind.MODEL_OUTPUT, Kind.MODEL_INPUT, Kind.LAYER_OUTPUT, Kind.BIAS)
+#: The tensors of a layer that are not finite when a NaN arises there, by the stage of the step.
+_FAILED = {"forward": {Kind.LAYER_OUTPUT}, "backward": {Kind.GRADIENT}}
 
 
 @dataclass
 class Entry:
-    """A tensor in the list. Its `curves` are by statistic, and its `histograms` by the label of the run."""
+    """A tensor in the list. Its `curves` are by statistic, and its `histograms` by the label of the run.
+
+    `alerts` are sentences on when it was not finite.
+    """
 
     name: str
     kind: str
@@ -40,6 +46,8 @@ class Entry:
     curves: dict[str, list[Line]] = field(default_factory=dict)
     histograms: dict[str, list[Histogram]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    alerts: list[str] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -95,8 +103,7 @@ def _enter(entries: dict[str, Entry], run: Run, reading: TensorSeries, among: in
         is_dense = name == VALUE and buckets == BUCKETS // 2
         lines = line_with_trend(run, "", series) if is_dense else line(run, "", series, buckets=buckets)
         entry.curves.setdefault(name, []).extend(lines)
-        if len(bad := series.steps[series.values > 0 if name == "nonfinite_count" else ~np.isfinite(series.values)]):
-            entry.not_finite_at = min(step for step in (int(bad[0]), entry.not_finite_at) if step is not None)
+    _note_non_finite(entry, run, info, found, run.incident if mode is run.mode else None)
     if passes:
         entry.curves.setdefault(VALUE, []).extend(line(run, "evaluation", passes, "passes", buckets))
     if not reading.is_scalar and (
@@ -105,6 +112,32 @@ def _enter(entries: dict[str, Entry], run: Run, reading: TensorSeries, among: in
         entry.histograms[run.label] = histograms
     if reading.passed_over:
         entry.notes = ["It was saved at more steps than are read for the report. A spike between these would not show."]
+
+
+def _note_non_finite(
+    entry: Entry, run: Run, info: TensorInfo, found: Mapping[str, Series], incident: Incident | None
+) -> None:
+    """A tensor is saved at only some steps, so the incident knows better when its values went wrong."""
+    firsts = [
+        int(step)
+        for name, series in found.items()
+        for step in series.steps[series.values > 0 if name == "nonfinite_count" else ~np.isfinite(series.values)][:1]
+    ]
+    step = min(firsts, default=None)
+    alert = "" if step is None else f"Not finite at step {step:,}."
+    if incident:
+        entry.marks.append(Mark(incident.step, run.labelled("first NaN"), "error"))
+    if incident and (step is None or step > incident.step):
+        is_of_layer = bool(incident.layer) and (info.model, info.layer) == (incident.model, incident.layer)
+        later = "" if step is None else f" Of this tensor's saved steps, {step:,} is the first to show it."
+        if is_of_layer:
+            where = "this layer" if incident.exact else "or near this layer"
+            alert = f"The run's first NaN arose in {where} at step {incident.step:,}.{later}"
+            step = incident.step if incident.exact and info.kind in _FAILED.get(incident.stage, ()) else step
+        elif step is not None:
+            alert = f"The run's first NaN arose at step {incident.step:,}.{later}"
+    entry.alerts += [run.labelled(alert)] * bool(alert)
+    entry.not_finite_at = min((one for one in (step, entry.not_finite_at) if one is not None), default=None)
 
 
 def _statistics(reading: TensorSeries) -> list[str]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
+from tensortap.trials.diagnosis import Diagnosis
 from tensortap.trials.report.evidence import charts_for
 from tensortap.trials.report.figures import Figures
-from tensortap.trials.report.markup import Child, element, table
+from tensortap.trials.report.markup import Child, element
 from tensortap.trials.report.run import Run
 from tensortap.trials.rules import Finding
+from tensortap.trials.rules.finding import SEVERITIES
 from tensortap.trials.words import counted
 
 _MOST_FINDINGS = 24
@@ -18,9 +21,7 @@ _MOST_SYMPTOMS = 6
 def verdict(run: Run, figures: Figures) -> list[Child]:
     diagnosis = run.diagnosis
     findings = run.diagnosis.findings
-    worst = next((tone for tone in ("error", "warning") if any(one.severity == tone for one in findings)), "good")
-    worst = "note" if worst == "good" and any(one.rule == "nothing_captured" for one in findings) else worst
-    headline = element(f"p.headline.{worst}", badge(run), diagnosis.summary(run.trial.status))
+    headline = element(f"p.headline.{tone_of(diagnosis)}", badge(run), diagnosis.summary(run.trial.status))
     outcome = element("p", diagnosis.outcome) if diagnosis.ok and diagnosis.outcome else None
     parts: list[Child] = [
         headline,
@@ -32,9 +33,19 @@ def verdict(run: Run, figures: Figures) -> list[Child]:
     by_reason: dict[str, list[str]] = {}
     for skipped in diagnosis.skipped:
         by_reason.setdefault(skipped.reason, []).append(skipped.rule)
-    rows = [(", ".join(rules), f"Could not run. {reason}") for reason, rules in by_reason.items()]
-    rows += [(", ".join(diagnosis.checked), "Checked.")] * bool(diagnosis.checked)
-    return [*parts, element("details.rules", element("summary", "The rules"), table((), rows))]
+    lists = [_rules(f"Could not run. {reason}", rules) for reason, rules in by_reason.items()]
+    lists += [_rules("Checked.", diagnosis.checked)] * bool(diagnosis.checked)
+    return [*parts, element("details.rules", element("summary", "The rules"), *lists)]
+
+
+def tone_of(diagnosis: Diagnosis) -> str:
+    """Green is only for a run with nothing to look at."""
+    severities = {finding.severity for finding in diagnosis.findings}
+    return next((one for one in SEVERITIES if one in severities), "good" if diagnosis.label == "ok" else "note")
+
+
+def _rules(heading: str, names: Sequence[str]) -> Element:
+    return element("div", element("p", heading), element("ul", *(element("li", name) for name in names)))
 
 
 def badge(run: Run) -> Element | None:

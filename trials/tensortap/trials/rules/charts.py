@@ -23,7 +23,7 @@ class RunChart(Enum):
     LOSS_AND_BASELINE = auto()
     GRADIENT_NORM_NEAR_STEP = auto()
     ATTENTION_LOGIT = auto()
-    #: The metrics that the finding's `where` names.
+    #: The metrics that the finding names.
     METRIC = auto()
     STEP_TIME = auto()
     MEMORY = auto()
@@ -65,6 +65,8 @@ class RangeChart:
 
 #: A number by its label. A pair is a range, from low to high. NaN is left out.
 Bars = Mapping[str, float | tuple[float, float]]
+#: Rows of cells by their label. A cell is its text, and whether it is wrong.
+Cells = Mapping[str, Sequence[tuple[str, bool]]]
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,10 @@ class Measures:
 
 @dataclass(frozen=True)
 class Diagram:
-    """Labelled rows of short cells, such as the positions of a sequence. A cell is its text and whether it is wrong."""
+    """Labelled rows of short cells, such as the positions of a sequence."""
 
     title: str
-    rows: Callable[[Record, Finding], Mapping[str, Sequence[tuple[str, bool]]]]
+    rows: Callable[[Record, Finding], Cells]
 
 
 ChartSpec = RunChart | StatisticChart | UnitsChart | RangeChart | Measures | Diagram
@@ -108,5 +110,6 @@ DEAD_UNITS = UnitsChart("Dead units", "dead_units"), LOSS
 SATURATED_UNITS = UnitsChart("Saturated activations", "saturated"), LOSS
 MODEL_INPUT = RangeChart("The model's input", Kind.MODEL_INPUT), LOSS
 MODEL_OUTPUT = RangeChart("The model's output", Kind.MODEL_OUTPUT), LOSS
+LOSS_AND_BASELINE = RunChart.LOSS_AND_BASELINE
 METRIC = RunChart.METRIC, LOSS
 LOSS_AND_RATE = LOSS, RunChart.LEARNING_RATE

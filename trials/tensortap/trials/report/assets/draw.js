@@ -45,7 +45,7 @@ function markLayers(marks, first, last, pixels) {
     type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour(tone), width: 1.2, dash: "dot" },
   }));
   const labels = [];
-  for (const mark of marks.toSorted((a, b) => a.x - b.x)) {
+  for (const mark of marks.filter(({ x }) => x >= first && x <= last).toSorted((a, b) => a.x - b.x)) {
     const at = ((mark.x - first) / (last - first || 1)) * pixels;
     const width = LETTER_PIXELS * (Math.min(mark.label.length, LONGEST_MARK) + 3);
     const taken = labels.at(-1)?.end ?? -Infinity;
@@ -67,16 +67,33 @@ function plot(area, traces, layout) {
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("soft") },
     hovermode: "closest", hoverlabel: { bgcolor: "#fff", font: { color: colour("ink") }, align: "left" },
   };
-  const config = { displayModeBar: false, responsive: true, showTips: false, showAxisRangeEntryBoxes: false };
+  const config = { displayModeBar: false, responsive: true, showTips: false, showAxisRangeEntryBoxes: false, doubleClick: false };
   return Plotly.react(area, traces, { ...style, ...layout }, config);
 }
 
 // Fills a figure with its caption, and gives the parts that are drawn into.
-function frame(figure, title, note, control) {
+function frame(figure, title, note) {
   const area = element("div.plot");
   const legend = element("div.legend");
-  figure.replaceChildren(element("figcaption", element("span", title), control), ...(note ? [element("p.hint", note)] : []), area, legend);
-  return { area, legend };
+  const controls = element("span.controls");
+  // Plotly would take a swipe for a zoom. A tap still reaches it, as a click.
+  area.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
+  figure.replaceChildren(element("figcaption", element("span", title), controls), ...(note ? [element("p.hint", note)] : []), area, legend);
+  return { area, legend, controls };
+}
+
+// Puts a chart in the order of the Tab key, and tells a screen reader what it is.
+function focusable(area, name) {
+  Object.assign(area, { tabIndex: 0, role: "application", ariaLabel: name });
+}
+
+// The first handler of a key gets it. Keys with a modifier stay the browser's.
+function onKeys(node, actions) {
+  node.addEventListener("keydown", (event) => {
+    if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(actions, event.key)) return;
+    event.preventDefault();
+    actions[event.key]();
+  });
 }
 
 function key(shade, style = "plain") {

@@ -9,18 +9,25 @@ const SYMBOLS = {
   NaN: ["x-thin", "✕"], "+Inf": ["triangle-up", "▲"], "−Inf": ["triangle-down", "▼"], 0: ["circle-open", "○"], [BEYOND]: ["triangle-up-open", "△"],
 };
 
-const PASSES = ["#10284f", "#7a3a00"];
+const PASSES = ["#0f8a6a", "#a3238e"];
+const COLOURED_RANKS = 10;
 
-// A trend has the colour of the line before it, and a run's first evaluation is a dark shade of the run's.
+const darker = (shade) => `#${shade.slice(1).replace(/../g, (part) => Math.round(parseInt(part, 16) * 0.55).toString(16).padStart(2, "0"))}`;
+
+// A trend is a dark shade of the line before it. A line's `entry` in the legend may be shared with others.
 function decoded(lines) {
   const counts = [0, 0];
   return lines.map((line) => {
     let step = 0;
     const shades = SHADES[line.run];
-    const shade = shades[(line.role === "trend" ? counts[line.run] - 1 : counts[line.run]++) % shades.length];
-    const steps = line.strides.map((stride) => (step += stride));
-    const isDark = line === lines.find((other) => other.role === "passes" && other.run === line.run);
-    return { ...line, steps, values: line.values.map(Number), shade: line.role === "limit" ? colour("soft") : isDark ? PASSES[line.run] : shade };
+    const own = shades[(line.role === "trend" ? counts[line.run] - 1 : counts[line.run]++) % shades.length];
+    const isFirstPass = line === lines.find((other) => other.role === "passes" && other.run === line.run);
+    const byRole = { limit: colour("soft"), trend: darker(own), passes: isFirstPass && PASSES[line.run] };
+    const isOther = line.rank === COLOURED_RANKS;
+    return {
+      ...line, steps: line.strides.map((stride) => (step += stride)), values: line.values.map(Number), isOther,
+      shade: line.rank === null ? byRole[line.role] || own : colour(`rank${line.rank}`), entry: isOther ? "the others" : line.label,
+    };
   });
 }
 
@@ -35,19 +42,19 @@ function hoverText(line, index) {
   return `${label}${number(line.values[index])} at ${grouped(line.steps[index])}`;
 }
 
-// Where two runs agree, the first shows as a wider line beneath the second.
-function curve(line, isLog, isBeneath) {
+// Where two runs agree, the first shows as a wider line beneath the second. Several noisy lines are drawn fainter.
+function curve(line, isLog, isBeneath, isSoleRaw) {
   const y = line.values.map((value) => (Number.isFinite(value) && (value > 0 || !isLog) ? value : null));
-  const isDotted = line.role === "passes" || (y.length <= 40 && line.role === "plain");
+  const isDotted = line.role === "passes" || (y.length <= 40 && line.role === "plain" && !line.isOther);
   const isAlone = (index) => (y[index - 1] ?? y[index + 1] ?? null) === null;
   return {
     x: line.steps, y, mode: y.some((value, index) => value !== null && (isDotted || isAlone(index))) ? "lines+markers" : "lines",
     marker: { size: y.map((_, index) => (isDotted || isAlone(index) ? 5 : 0)), opacity: 1, line: { width: 0 } },
     line: {
-      color: line.shade, width: line.role === "raw" ? 1 : isBeneath && line.role !== "passes" ? 2.8 : 1.6, simplify: false,
+      color: line.shade, width: line.role === "raw" || line.isOther ? 1.1 : isBeneath && line.role !== "passes" ? 2.8 : 1.6, simplify: false,
       dash: ["passes", "limit"].includes(line.role) ? "dot" : "solid",
     },
-    opacity: line.role === "raw" ? 0.4 : 1, cliponaxis: false,
+    opacity: line.role !== "raw" ? 1 : isSoleRaw ? 0.85 : 0.5, cliponaxis: false,
     hoverinfo: line.role === "trend" ? "skip" : "text", hovertext: y.map((_, index) => hoverText(line, index)),
   };
 }
@@ -71,49 +78,91 @@ function outliers(line, isLog, ceiling) {
   };
 }
 
+// The axis spans the values that are in view, so it follows a zoom and a hidden line.
 function valueAxis(chart, sorted, isLog, ceiling) {
-  if (chart.scale === "share") return axis({ range: [-0.03, 1.08], tickformat: ".0%" });
-  if (!isLog) return axis({ type: "linear", rangemode: chart.from_zero ? "tozero" : "normal", showticklabels: sorted.length > 0 });
-  const [low, high] = [sorted.find((value) => value > 0), Math.min(sorted.at(-1), ceiling)].map(Math.log10);
+  if (chart.scale === "share") return axis({ range: [-0.03, 1.08], tickformat: ".0%", fixedrange: true });
+  const placed = isLog ? sorted.filter((value) => value > 0).map((value) => Math.log10(Math.min(value, ceiling))) : sorted;
+  const [least, high] = placed.length ? [placed[0], placed.at(-1)] : [0, 1];
+  const low = chart.from_zero && !isLog ? Math.min(least, 0) : least;
+  const room = 0.06 * (high - low) || (isLog ? 0.3 : 0.1 * Math.abs(high) || 1);
+  const range = [low - room, high + (isLog && sorted.at(-1) > ceiling ? 0 : room)];
+  if (!isLog) return axis({ type: "linear", range, fixedrange: true, showticklabels: placed.length > 0 });
   const dtick = high - low > 2 ? Math.ceil((high - low) / 6) : high - low > 0.6 ? "D2" : undefined;
   const labels = !dtick || (low > -4 && high < 5) ? { tickformat: ",~g" } : { minexponent: 0 };
-  return axis({ type: "log", dtick, minorloglabels: "complete", ...labels, ...(ceiling < Infinity && { range: [low - 0.2, high] }) });
+  return axis({ type: "log", range, fixedrange: true, dtick, minorloglabels: "complete", ...labels });
 }
 
-function drawLines(figure, chart) {
+// The finite values in a range of steps. A line with few points there adds those that it runs on to.
+function valuesIn(lines, [start, stop]) {
+  const found = lines.flatMap(({ steps, values }) => {
+    const inside = values.filter((_, index) => steps[index] >= start && steps[index] <= stop);
+    return inside.length > 8 ? inside : values.filter((_, index) => (steps[index + 1] ?? steps[index]) >= start && (steps[index - 1] ?? steps[index]) <= stop);
+  });
+  return Float64Array.from(found.filter(Number.isFinite)).sort();
+}
+
+// Two runs that were saved at different steps would seem to part between them. So a line joins only the steps that
+// both have, and the others are `loose`: dots on their own.
+function align(lines) {
+  const plain = lines.filter((line) => line.role === "plain" || line.role === "raw");
+  for (const line of plain.filter((one) => !one.is_thinned)) {
+    const other = plain.find((one) => one.run !== line.run && one.label.slice(1) === line.label.slice(1));
+    const isBeside = (step) => step >= other.steps[0] && step <= other.steps.at(-1);
+    const shared = new Set(other?.steps);
+    if (other) line.loose = line.steps.map((step) => isBeside(step) && (other.is_thinned || !shared.has(step)));
+  }
+}
+
+function tracesOf(line, isLog, isBeneath, isSoleRaw) {
+  const part = (isLoose) => {
+    const kept = (_, index) => Boolean(line.loose?.[index]) === isLoose;
+    return curve({ ...line, steps: line.steps.filter(kept), values: line.values.filter(kept) }, isLog, isBeneath, isSoleRaw);
+  };
+  const dots = { mode: "markers", opacity: 1, marker: { size: 4, symbol: "circle-open", color: line.shade } };
+  return [part(false), ...(line.loose?.includes(true) ? [{ ...part(true), ...dots }] : [])];
+}
+
+async function drawLines(figure, chart) {
   const lines = decoded(chart.lines);
+  if (chart.aligned) align(lines);
   const marks = chart.marks ?? [];
-  const sorted = Float64Array.from(lines.flatMap((line) => line.values.filter(Number.isFinite))).sort();
   const steps = [...lines.flatMap((line) => [line.steps[0], line.steps.at(-1)]), ...marks.map((mark) => mark.step), ...(chart.span ?? [])];
   const [first, last] = [Math.min(...steps), Math.max(...steps)];
+  const margin = Math.max((last - first) * 0.015, last === first ? 1 : 0);
+  const sorted = valuesIn(lines, [first, last]);
   const allowsLog = sorted[0] >= 0 && sorted.at(-1) > 0 && chart.scale !== "share";
   let isLog = allowsLog && (chart.scale === "log" || (chart.scale === "auto" && suitsLog(sorted)));
   const ceiling = ceilingOf(sorted);
   const hidden = new Set();
-  const control = allowsLog && toggle(isLog, (isOn) => redraw((isLog = isOn)), "log");
-  const { area, legend } = frame(figure, chart.title, chart.note, control);
+  const parts = frame(figure, chart.title, chart.note);
+  const { area, legend, controls } = parts;
   const symbols = element("span");
+  const view = zoomable(parts, [first - margin, last + margin], redraw, () => marks.find((mark) => mark.step > first)?.step);
 
   function redraw() {
-    const shown = lines.filter((line) => !hidden.has(line.label));
+    const shown = lines.filter((line) => !hidden.has(line.entry));
     const apart = shown.map((line) => outliers(line, isLog, ceiling)).filter((trace) => trace.x.length);
     const kinds = new Set(apart.flatMap((trace) => trace.kinds));
     const signs = Object.entries(SYMBOLS).filter(([kind]) => kinds.has(kind));
     symbols.textContent = signs.map(([kind, [, sign]]) => `${sign} ${kind}`).join("\u2003");
     symbols.style.color = colour([...kinds].every((kind) => kind === "0" || kind === BEYOND) ? "soft" : "not-finite");
-    const margin = Math.max((last - first) * 0.015, last === first ? 1 : 0);
-    const behindFirst = shown.toSorted((a, b) => (b.role === "raw") - (a.role === "raw"));
-    return plot(area, [...behindFirst.map((line) => curve(line, isLog, line.run < lines.at(-1).run)), ...apart], {
-      xaxis: { ...stepAxis(chart.axis, first, last), range: [first - margin, last + margin] },
-      yaxis: valueAxis(chart, sorted, isLog, ceiling),
+    const isSoleRaw = lines.filter((line) => line.role === "raw").length === 1;
+    const behindFirst = shown.toSorted((a, b) => (b.role === "raw") - (a.role === "raw") || b.rank - a.rank);
+    return plot(area, [...behindFirst.flatMap((line) => tracesOf(line, isLog, line.run < lines.at(-1).run, isSoleRaw)), ...apart], {
+      xaxis: { ...stepAxis(chart.axis, ...view.range), range: [...view.range] },
+      yaxis: valueAxis(chart, valuesIn(shown, view.range), isLog, ceiling),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), first, last, area.clientWidth - 60),
+      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), ...view.range, area.clientWidth - 60),
     });
   }
 
-  for (const { label, shade, role } of lines.filter((line) => line.label && line.role !== "trend")) {
-    legend.append(toggle(true, (isOn) => redraw(isOn ? hidden.delete(label) : hidden.add(label)), key(shade, role), label));
+  focusable(area, `${chart.title}, a chart. Plus and minus zoom, the arrow keys move, and 0 resets.`);
+  if (allowsLog) controls.append(toggle(isLog, (isOn) => redraw((isLog = isOn)), "log"));
+  for (const { entry, shade, role } of new Map(lines.filter((line) => line.entry).map((line) => [line.entry, line])).values()) {
+    legend.append(toggle(true, (isOn) => redraw(isOn ? hidden.delete(entry) : hidden.add(entry)), key(shade, role), entry));
   }
+  if (lines.some((line) => line.loose?.includes(true))) legend.append(element("span", "◦ saved in one run only"));
   legend.append(symbols);
-  return redraw();
+  await redraw();
+  view.listen();
 }

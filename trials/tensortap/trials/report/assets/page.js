@@ -10,16 +10,20 @@ async function unpacked(id) {
 const [library, data] = await Promise.all([unpacked("library"), unpacked("data")]);
 document.head.append(element("script", library));
 const { figures, tensors, total } = JSON.parse(data);
-const open = tensors.length ? browse(document.querySelector(".browser"), tensors, total) : () => undefined;
+const browser = document.querySelector(".browser");
+const { open = () => undefined, shown, isAddressed } = browser ? browse(browser, tensors, total) : {};
 
+// The figures above grow as they are drawn. The addressed part stays in view until the reader does anything.
+let addressedPart = isAddressed ? browser : document.getElementById(location.hash.slice(1));
+for (const type of ["wheel", "touchstart", "pointerdown", "keydown"]) addEventListener(type, () => (addressedPart = null), { capture: true, passive: true });
+
+await shown;
 for (const figure of document.querySelectorAll("[data-figure]")) {
+  addressedPart?.scrollIntoView();
   const drawn = figures[figure.dataset.figure];
   const peers = figures.filter((other) => other.topic?.title === drawn.topic?.title);
   await (drawn.topic ? drawHeat(figure, drawn, peers, open) : drawLines(figure, drawn));
   await new Promise((resume) => setTimeout(resume));
 }
-if (!document.querySelector(".detail h3")) {
-  const first = tensors.find((tensor) => tensor.kind === "weight") ?? tensors[0];
-  await open(first?.name, false);
-}
+addressedPart?.scrollIntoView();
 document.body.dataset.drawn = "true";

@@ -17,7 +17,7 @@ function chartsOf(tensor) {
   return [...PANELS, ...others.map((name) => ({ title: name, statistics: { [name]: "" }, scale: "auto" }))]
     .map((panel) => ({
       ...panel,
-      axis: tensor.axis,
+      axis: tensor.axis, marks: tensor.marks, aligned: true,
       lines: Object.entries(panel.statistics).flatMap(([name, word]) =>
         (curves.get(name) ?? []).map((line) => ({ ...line, label: [line.label, word].filter(Boolean).join(": ") }))),
     }))
@@ -40,7 +40,8 @@ function drawHistograms(figure, title, histograms, steps, shade) {
     };
   });
   const ticks = { tickvals: histograms.map((_, row) => -row), ticktext: histograms.map(([step]) => `${grouped(step)} `) };
-  return plot(area, traces, { xaxis: axis({ title: { text: "value", standoff: 4 } }), yaxis: axis({ title: { text: steps }, tickfont: { size: 10 }, ...ticks }) });
+  const yaxis = axis({ title: { text: steps }, tickfont: { size: 10 }, fixedrange: true, ...ticks });
+  return plot(area, traces, { xaxis: axis({ title: { text: "value", standoff: 4 }, fixedrange: true }), yaxis });
 }
 
 async function drawDetail(detail, tensor) {
@@ -51,8 +52,9 @@ async function drawDetail(detail, tensor) {
   const lacking = !charts.length ? ["Only its shape, or text, was saved."] : isScalar || tensor.histograms.length ? [] : [NO_HISTOGRAM];
   const figures = [...tensor.histograms, ...charts].map(() => element("figure"));
   detail.replaceChildren(
-    element("h3", tensor.name),
-    element("p.hint", facts.join(" · "), tensor.not_finite_at !== null && element("em", ` · not finite at ${grouped(tensor.not_finite_at)}`)),
+    Object.assign(element("h3", tensor.name), { tabIndex: -1 }),
+    element("p.hint", facts.join(" · ")),
+    ...tensor.alerts.map((alert) => element("p.alert", alert)),
     element(figures.length > 1 ? "div.grid.pairs" : "div.grid.leading", ...figures),
     ...[...tensor.notes, ...lacking].map((note) => element("p.missing", note)),
   );
@@ -63,43 +65,91 @@ async function drawDetail(detail, tensor) {
   ]);
 }
 
-// Gives the function that opens a tensor by its name.
+const ADDRESS = "#tensor=";
+
+// Shows the tensor in the page's address, or else the first weight. `open` opens another by its name.
 function browse(browser, tensors, total) {
   const [search, count, list, detail] = ["input", ".hint", ".list", ".detail"].map((part) => browser.querySelector(part));
   const words = tensors.map((tensor) => `${tensor.name} ${tensor.kind} ${tensor.layer_type}`.toLowerCase());
   const rows = tensors.map((tensor, index) => {
     const flag = tensor.not_finite_at !== null && element("em", "not finite");
     const row = element("button", element("b", tensor.name), flag, element("span", tensor.kind.replace("_", " ")));
-    row.onclick = () => choose(index);
-    return row;
+    return Object.assign(row, { tabIndex: -1, onclick: () => visit(index) });
   });
-  let chosen = 0;
+  const visible = () => rows.filter((row) => !row.hidden);
+  const indexOf = (name) => tensors.findIndex((tensor) => tensor.name === name);
+  let chosen = -1;
+  let drawing = Promise.resolve();
 
-  function choose(index) {
-    rows[chosen].ariaCurrent = "false";
-    rows[(chosen = index)].ariaCurrent = "true";
-    return drawDetail(detail, tensors[index]);
+  // The list is one stop for the Tab key, and the arrow keys move within it.
+  function setStop(stop) {
+    list.querySelector('[tabindex="0"]')?.setAttribute("tabindex", "-1");
+    stop?.setAttribute("tabindex", "0");
+  }
+
+  function show(index) {
+    if (index === chosen) return drawing;
+    rows[chosen]?.setAttribute("aria-current", "false");
+    const row = rows[(chosen = index)];
+    row.ariaCurrent = "true";
+    if (!row.hidden) setStop(row);
+    const top = row.offsetTop - list.scrollTop;
+    if (!row.hidden && (top < 0 || top + row.offsetHeight > list.clientHeight)) list.scrollTop = row.offsetTop - list.clientHeight / 2;
+    // Plotly fails if a chart is removed while it is being drawn.
+    return (drawing = drawing.then(() => index === chosen && drawDetail(detail, tensors[index])));
+  }
+
+  // Each tensor that is opened is an entry in the browser's history. So Back returns to where the reader was.
+  async function visit(index) {
+    const address = ADDRESS + encodeURIComponent(tensors[index].name.toWellFormed());
+    history.replaceState({ chosen }, "");
+    if (location.hash !== address) history.pushState({ chosen: index }, "", address);
+    await show(index);
+    if (detail.offsetTop > list.parentElement.offsetTop) detail.scrollIntoView();
+  }
+
+  function addressed() {
+    const name = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("tensor");
+    return indexOf(name);
   }
 
   function filter() {
     const terms = search.value.toLowerCase().split(/\s+/);
     rows.forEach((row, index) => (row.hidden = !terms.every((term) => words[index].includes(term))));
-    const found = rows.filter((row) => !row.hidden).length;
     const omitted = total > rows.length ? `; ${grouped(total - rows.length)} more are left out to keep the file small` : "";
-    count.textContent = `${grouped(found)} of ${grouped(rows.length)}, in execution order${omitted}`;
+    count.textContent = `${grouped(visible().length)} of ${grouped(rows.length)}, in execution order${omitted}`;
+    setStop(rows[chosen]?.hidden === false ? rows[chosen] : visible()[0]);
   }
 
-  search.oninput = filter;
-  search.onkeydown = (event) => event.key === "Enter" && rows.find((row) => !row.hidden)?.click();
+  function step(by) {
+    const found = visible();
+    const next = Math.min(found.indexOf(document.activeElement) + by, found.length - 1);
+    (found[next] ?? search).focus();
+    if (found[next]) setStop(found[next]);
+  }
+
+  search.addEventListener("input", filter);
+  onKeys(search, { Enter: () => visible()[0]?.click(), ArrowDown: () => step(1) });
+  onKeys(list, { ArrowDown: () => step(1), ArrowUp: () => step(-1) });
+  addEventListener("popstate", ({ state }) => {
+    const index = addressed() < 0 ? state?.chosen : addressed();
+    if (tensors[index]) show(index);
+    if (addressed() >= 0 && !state) browser.scrollIntoView();
+  });
   list.append(...rows);
   filter();
-  return (name, reveal = true) => {
-    const index = tensors.findIndex((tensor) => tensor.name === name);
-    if (index < 0) return undefined;
+  const isAddressed = addressed() >= 0;
+  const shown = show(isAddressed ? addressed() : Math.max(tensors.findIndex((tensor) => tensor.kind === "weight"), 0));
+
+  async function open(name) {
+    if (indexOf(name) < 0) return;
     search.value = "";
     filter();
-    list.scrollTop = rows[index].offsetTop - list.clientHeight / 2;
-    if (reveal) browser.scrollIntoView();
-    return choose(index);
-  };
+    const visited = visit(indexOf(name));
+    browser.scrollIntoView();
+    await visited;
+    detail.querySelector("h3").focus({ preventScroll: true });
+  }
+
+  return { open, shown, isAddressed };
 }

@@ -12,7 +12,7 @@ from tensortap.core.format.events.data import (
 )
 from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
@@ -21,7 +21,12 @@ from tensortap.trials.words import counted, percent
 _POOR_FIT = {"overfitting", "classes_not_in_training", "labels_carry_no_signal", "evaluation_data_differs"}
 
 
-@rule(order=111, family=base.DATA, explains={"overfitting", "repeated_rows"}, charts=[charts.LOSS])
+@rule(
+    order=111,
+    family=base.DATA,
+    explains={"overfitting", "repeated_rows"},
+    charts=[measures.REPEATED_BATCHES, charts.LOSS],
+)
 def workers_repeat_data(record: Record) -> Iterator[Finding]:
     """Each worker of a data loader gives the same batches."""
     for seen in record.sketches(InputSketchEvent):
@@ -36,7 +41,13 @@ def workers_repeat_data(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=112, family=base.DATA, explains=base.NO_FLOW | _POOR_FIT, explained_by={"repeated_batch"})
+@rule(
+    order=112,
+    family=base.DATA,
+    explains=base.NO_FLOW | _POOR_FIT,
+    explained_by={"repeated_batch"},
+    charts=[measures.DISTINCT_ROWS, charts.LOSS],
+)
 def repeated_rows(record: Record) -> Iterator[Finding]:
     """A data set gives the same sample for different indices. Rows with few possible values repeat by chance."""
     progress = progress_of(record)
@@ -65,7 +76,7 @@ def repeated_rows(record: Record) -> Iterator[Finding]:
     order=113,
     family=base.DATA,
     explains=base.DAMAGE | _POOR_FIT | {"order_never_changes", "learning_rate_too_high"},
-    charts=[charts.LOSS],
+    charts=[measures.PURE_BATCHES, charts.LOSS],
 )
 def batches_sorted_by_label(record: Record) -> Iterator[Finding]:
     """Most batches hold a single class, which the classes' shares do not explain."""
@@ -82,7 +93,7 @@ def batches_sorted_by_label(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=114, family=base.DATA, charts=[charts.LOSS])
+@rule(order=114, family=base.DATA, charts=[measures.EPOCH_ORDERS, charts.LOSS])
 def order_never_changes(record: Record) -> Iterator[Finding]:
     """Every epoch has the same order. That is a warning if the loader is meant to shuffle."""
     for event in record.events(FixedOrderEvent)[-1:]:

@@ -17,7 +17,7 @@ from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import Record
 from tensortap.trials.analysis.samples import Samples
 from tensortap.trials.analysis.stored import events_of
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
@@ -31,7 +31,12 @@ def _loads(record: Record) -> list[LoadEvent]:
     return list({event.number: event for event in record.events(LoadEvent)}.values())
 
 
-@rule(order=38, family=base.LOOP, explains=base.NO_PROGRESS | {"overfitting"}, charts=charts.WEIGHT_NORMS)
+@rule(
+    order=38,
+    family=base.LOOP,
+    explains=base.NO_PROGRESS | {"overfitting"},
+    charts=[measures.LOADED_KEYS, *charts.WEIGHT_NORMS],
+)
 def checkpoint_not_loaded(record: Record) -> Iterator[Finding]:
     """load_state_dict matched no keys, was given the model's own tensors, or was undone before training."""
     loads = _loads(record)
@@ -65,7 +70,12 @@ def checkpoint_not_loaded(record: Record) -> Iterator[Finding]:
         return
 
 
-@rule(order=39, family=base.LOOP, explains=base.OVERSHOOT | {"pretrained_weights_wrecked"}, charts=charts.UPDATES)
+@rule(
+    order=39,
+    family=base.LOOP,
+    explains=base.OVERSHOOT | {"pretrained_weights_wrecked"},
+    charts=[measures.RESUMED_RATE, *charts.UPDATES],
+)
 def resume_incomplete(record: Record) -> Iterator[Finding]:
     """A run goes on from a checkpoint without its optimizer's state or its schedule. With a new rate, it fine-tunes."""
     for event in record.events(ResumeEvent)[:1]:
@@ -96,7 +106,12 @@ def resume_incomplete(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=145, family=base.LOOP, explains=base.OVERSHOOT | {"overfitting"}, charts=charts.UPDATES)
+@rule(
+    order=145,
+    family=base.LOOP,
+    explains=base.OVERSHOOT | {"overfitting"},
+    charts=[measures.MOVED_WEIGHTS, *charts.UPDATES],
+)
 def pretrained_weights_wrecked(record: Record) -> Iterator[Finding]:
     """The first updates change loaded weights by half their size. A script may also load untrained ones."""
     for load in _loads(record):
@@ -118,7 +133,7 @@ def pretrained_weights_wrecked(record: Record) -> Iterator[Finding]:
             return
 
 
-@rule(order=78, family=base.LOOP, explains=base.OVERSHOOT, charts=charts.WEIGHT_NORMS)
+@rule(order=78, family=base.LOOP, explains=base.OVERSHOOT, charts=[measures.OUTSIDE_CHANGE, *charts.WEIGHT_NORMS])
 def weights_changed_outside_optimizer(record: Record) -> Iterator[Finding]:
     """Weights change between two updates by far more than an update. Pruning and loading are left alone."""
     events = record.events(OutsideChangeEvent)

@@ -11,7 +11,7 @@ from tensortap.core.format.events.loop import (
 )
 from tensortap.core.kinds import GRADIENT_NORM
 from tensortap.trials.analysis.record import Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.builtin.updates import ADAPTIVE
@@ -43,7 +43,13 @@ _MOMENTS: dict[str, tuple[str, str, Severity]] = {
 }
 
 
-@rule(order=35, family=base.LOOP, explains=base.OVERSHOOT, charts=charts.GRADIENT_NORMS, overflow="cause")
+@rule(
+    order=35,
+    family=base.LOOP,
+    explains=base.OVERSHOOT,
+    charts=[measures.CLIPPING, *charts.GRADIENT_NORMS],
+    overflow="cause",
+)
 def clipping_misplaced(record: Record) -> Iterator[Finding]:
     """Clipping comes before unscale_, outside backward and step, or has a limit that stops plain SGD."""
     for event in record.events(ClippingEvent):
@@ -64,7 +70,13 @@ def clipping_misplaced(record: Record) -> Iterator[Finding]:
                 )
 
 
-@rule(order=36, family=base.LOOP, explains=base.OVERSHOOT | {"exploding_gradients"}, overflow="cause")
+@rule(
+    order=36,
+    family=base.LOOP,
+    explains=base.OVERSHOOT | {"exploding_gradients"},
+    overflow="cause",
+    charts=charts.GRADIENT_NORMS,
+)
 def update_not_unscaled(record: Record) -> Iterator[Finding]:
     """The optimizer steps on gradients that still carry a GradScaler's scale."""
     for event in record.events(ScaledUpdateEvent):

@@ -14,7 +14,7 @@ from tensortap.core.format.events.data import (
 )
 from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import CannotRun, Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
@@ -38,7 +38,7 @@ def _is_scored(record: Record, seen: EvaluationSketchEvent) -> bool:
     return seen.label_std >= 0 or (seen.passes > 1 and target is not None and target.kind != "regression")
 
 
-@rule(order=123, family=base.DATA, explains=_MISLEADS | {"label_maps_differ"}, charts=[charts.LOSS])
+@rule(order=123, family=base.DATA, explains=_MISLEADS | {"label_maps_differ"}, charts=[measures.SCALES, charts.LOSS])
 def evaluation_data_differs(record: Record) -> Iterator[Finding]:
     """The inputs or the targets of evaluation are on another scale than those of training."""
     evaluations = [seen for seen in _evaluations(record) if seen.label_std >= 0 or seen.from_loader or seen.passes > 1]
@@ -81,7 +81,7 @@ def _targets_differ(seen: EvaluationSketchEvent, target: TargetSketchEvent, reco
     return differ and len(losses) > 0 and losses[-1] > 0.5 * max(seen.label_std**2, 0.8 * seen.label_std)
 
 
-@rule(order=127, family=base.DATA, charts=[charts.LOSS])
+@rule(order=127, family=base.DATA, charts=[measures.CHANGED_EVALUATION, charts.LOSS])
 def evaluation_is_augmented(record: Record) -> Iterator[Finding]:
     """A classifier is evaluated on other values each time, for the same indices of its data set."""
     for seen in _evaluations(record):
@@ -101,7 +101,7 @@ def evaluation_is_augmented(record: Record) -> Iterator[Finding]:
     order=114,
     family=base.DATA,
     explains=_MISLEADS | {"feature_leaks_label", "evaluation_data_differs"},
-    charts=[charts.LOSS],
+    charts=[measures.UNSEEN_CLASSES, charts.LOSS],
 )
 def classes_not_in_training(record: Record) -> Iterator[Finding]:
     """Evaluation has classes that training has not."""
@@ -122,7 +122,7 @@ def classes_not_in_training(record: Record) -> Iterator[Finding]:
     family=base.DATA,
     explains=_MISLEADS,
     explained_by={"classes_not_in_training", "batches_sorted_by_label"},
-    charts=[charts.LOSS],
+    charts=[measures.RENUMBERED_ACCURACY, charts.LOSS],
 )
 def label_maps_differ(record: Record) -> Iterator[Finding]:
     """The model separates the classes of evaluation well, but under other numbers."""
@@ -140,7 +140,7 @@ def label_maps_differ(record: Record) -> Iterator[Finding]:
             return
 
 
-@rule(order=126, family=base.DATA, explained_by={"repeated_rows"}, charts=[charts.LOSS])
+@rule(order=126, family=base.DATA, explained_by={"repeated_rows"}, charts=[measures.OVERLAP, charts.LOSS])
 def evaluation_rows_in_training(record: Record) -> Iterator[Finding]:
     """Rows of evaluation are also trained on. A script may well measure its training set, beside a clean one."""
     for seen in _evaluations(record):

@@ -24,7 +24,13 @@ _LAST_SAMPLES = 4
 _LEAST_TOKENS = 128
 
 
-@rule(order=165, explains=base.DAMAGE, explained_by={"learning_rate_too_high", "unscaled_inputs"}, overflow="cause")
+@rule(
+    order=165,
+    explains=base.DAMAGE,
+    explained_by={"learning_rate_too_high", "unscaled_inputs"},
+    overflow="cause",
+    charts=[charts.RunChart.ATTENTION_LOGIT, charts.LOSS],
+)
 def attention_logits_grow(record: Record) -> Iterator[Finding]:
     """The largest attention logit has grown past 1,000. Some pretrained models have such logits from the start."""
     events = record.events(AttentionLogitEvent)
@@ -42,15 +48,8 @@ def attention_logits_grow(record: Record) -> Iterator[Finding]:
             return
 
 
-@rule(
-    base.LAYERS,
-    order=128,
-    family=base.WIRING,
-    explains={"parameters_without_gradient", "zero_gradients"},
-    charts=[charts.LOSS],
-)
-def experts_collapse(record: Record) -> Iterator[Finding]:
-    """At the last sampled steps, the router gives half of the layers in a list named `experts` next to no tokens."""
+def _routed_tokens(record: Record) -> Iterator[tuple[str, int, Counter[str]]]:
+    """For each list of experts: its name, the first of the last sampled steps, and each expert's tokens from then."""
     experts: defaultdict[str, set[str]] = defaultdict(set)
     for info in record.tensors:
         if match := _EXPERT.match(info.layer):
@@ -67,15 +66,34 @@ def experts_collapse(record: Record) -> Iterator[Finding]:
         if len(steps) < 2:
             continue
         totals = Counter({expert: one.between(steps[0]).values.sum() for expert, one in by_expert.items()})
-        count = len(experts[name])
-        idle = sum(totals[expert] < 0.05 * totals.total() / count for expert in experts[name])
+        totals.update(dict.fromkeys(experts[name], 0))
+        yield name, steps[0], totals
+
+
+def _expert_shares(record: Record, finding: Finding) -> charts.Bars:
+    totals = next((totals for name, _, totals in _routed_tokens(record) if name == finding.where), Counter())
+    return {f"Expert {expert}": tokens / totals.total() for expert, tokens in totals.most_common()}
+
+
+@rule(
+    base.LAYERS,
+    order=128,
+    family=base.WIRING,
+    explains={"parameters_without_gradient", "zero_gradients"},
+    charts=[charts.Measures("Tokens at the last sampled steps", _expert_shares, "share"), charts.LOSS],
+)
+def experts_collapse(record: Record) -> Iterator[Finding]:
+    """At the last sampled steps, the router gives half of the layers in a list named `experts` next to no tokens."""
+    for name, first_step, totals in _routed_tokens(record):
+        count = len(totals)
+        idle = sum(tokens < 0.05 * totals.total() / count for tokens in totals.values())
         if count > 2 and 2 * idle >= count and totals.total() >= max(_LEAST_TOKENS, 8 * count):
             busiest, most = totals.most_common(1)[0]
             yield Finding(
-                f"The experts of {name} have collapsed: from step {steps[0]}, {idle} of {count} get next to no "
+                f"The experts of {name} have collapsed: from step {first_step}, {idle} of {count} get next to no "
                 f"tokens, and expert {busiest} gets {percent(most / totals.total())} of them.",
                 "Add a load-balancing loss, or noise to the router, and check that the router gets a gradient.",
-                steps[0],
+                first_step,
                 name,
             )
             return

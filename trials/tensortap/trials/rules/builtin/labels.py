@@ -14,7 +14,7 @@ from tensortap.core.format.events.data import (
 )
 from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
@@ -26,7 +26,13 @@ _LEAST_ROWS = 128
 _EFFECTS = base.DAMAGE | {"overfitting", "classes_not_in_training", "labels_carry_no_signal"}
 
 
-@rule(order=45, family=base.DATA, explains=_EFFECTS | {"end_token_never_a_target"}, overflow="cause")
+@rule(
+    order=45,
+    family=base.DATA,
+    explains=_EFFECTS | {"end_token_never_a_target"},
+    overflow="cause",
+    charts=[measures.IGNORED_LABELS, charts.LOSS],
+)
 def labels_ignored(record: Record) -> Iterator[Finding]:
     """The loss ignores all labels, most rows' labels, or a real class."""
     for target in record.sketches(TargetSketchEvent):
@@ -52,7 +58,7 @@ def _is_a_class(record: Record, target: TargetSketchEvent) -> bool:
     return is_used and target.ignore_index is not None and 0 <= target.ignore_index < target.outputs
 
 
-@rule(order=46, family=base.DATA, explains=_EFFECTS, charts=[charts.LOSS])
+@rule(order=46, family=base.DATA, explains=_EFFECTS, charts=[measures.LABEL_RANGE, charts.LOSS])
 def labels_are_one_class(record: Record) -> Iterator[Finding]:
     """Every label of training is the same class. So it is by design where the script builds the scores, as in MoCo."""
     progress = progress_of(record)
@@ -79,7 +85,13 @@ def labels_are_one_class(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=115, family=base.DATA, applies_to="phase", explains={"overfitting"}, charts=[charts.LOSS])
+@rule(
+    order=115,
+    family=base.DATA,
+    applies_to="phase",
+    explains={"overfitting"},
+    charts=[measures.CORRELATIONS, charts.LOSS],
+)
 def feature_leaks_label(record: Record) -> Iterator[Finding]:
     """One column of the inputs tells the label almost exactly and alone, or tells it in training and not outside."""
     for seen in record.sketches(LabelSketchEvent):
@@ -104,12 +116,26 @@ def feature_leaks_label(record: Record) -> Iterator[Finding]:
         )
 
 
+def _signals(record: Record, finding: Finding) -> charts.Bars:
+    seen = record.sketch(LabelSketchEvent, finding.where)
+    evaluation = progress_of(record).evaluation
+    signals = {
+        "Training": seen.signal if seen else math.nan,
+        "Evaluation": evaluation.signal if evaluation else math.nan,
+    }
+    known = sorted((signal, name) for name, signal in signals.items() if not math.isnan(signal))
+    return {**{name: signal for signal, name in known}, "What chance can reach": _CHANCE} if known else {}
+
+
+_SIGNAL = charts.Measures("How well the inputs tell the labels, in standard deviations", _signals)
+
+
 @rule(
     order=155,
     family=base.DATA,
     explains=base.NO_FLOW | {"overfitting", "dead_units", "saturated_units"},
     explained_by={"learning_rate_too_high", "constant_initialization", "unscaled_inputs", "samples_mix"},
-    charts=[charts.LOSS],
+    charts=[measures.CONFLICTING_LABELS, _SIGNAL, charts.LOSS_AND_BASELINE],
 )
 def labels_carry_no_signal(record: Record) -> Iterator[Finding]:
     """The run went badly, and the labels show no dependence on the inputs."""

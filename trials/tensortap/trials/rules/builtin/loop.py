@@ -14,7 +14,7 @@ from tensortap.core.format.events.loop import (
 from tensortap.core.format.events.wiring import EvalModeEvent, InferenceModeEvent
 from tensortap.trials.analysis.record import CannotRun, Record
 from tensortap.trials.analysis.stored import events_of
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
@@ -80,7 +80,7 @@ def optimizer_never_steps(record: Record) -> Iterator[Finding]:
         )
 
 
-@rule(order=32, family=base.LOOP, explains=base.NO_PROGRESS, charts=charts.GRADIENT_NORMS)
+@rule(order=32, family=base.LOOP, explains=base.NO_PROGRESS, charts=[measures.WIPED_PASSES, charts.LOSS])
 def accumulation_wiped(record: Record) -> Iterator[Finding]:
     """Gradients are cleared between the backward passes of one update."""
     for event in record.events(WipedGradientsEvent):
@@ -94,7 +94,12 @@ def accumulation_wiped(record: Record) -> Iterator[Finding]:
         )
 
 
-@rule(order=34, family=base.LOOP, explains=base.NO_PROGRESS | {"loss_spike", "scheduler_misused"}, charts=[charts.LOSS])
+@rule(
+    order=34,
+    family=base.LOOP,
+    explains=base.NO_PROGRESS | {"loss_spike", "scheduler_misused"},
+    charts=[measures.OPTIMIZERS, charts.LOSS],
+)
 def optimizer_recreated(record: Record) -> Iterator[Finding]:
     """The optimizer is made anew again and again. That is right for new weights, as in federated learning."""
     if not record.optimizers:

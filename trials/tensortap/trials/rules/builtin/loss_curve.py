@@ -9,7 +9,7 @@ import numpy as np
 from tensortap.core.format.events.data import LabelSketchEvent
 from tensortap.trials.analysis.progress import ENOUGH_STEPS, FEWEST_STEPS, progress_of
 from tensortap.trials.analysis.record import CannotRun, Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.builtin.updates import is_warming_up
@@ -44,7 +44,13 @@ def loss_diverges(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(base.LOSSES, order=260, is_outcome=True, charts=charts.LOSS_AND_RATE, applies_to="phase")
+@rule(
+    base.LOSSES,
+    order=260,
+    is_outcome=True,
+    charts=[charts.LOSS_AND_BASELINE, measures.ACCURACY, charts.RunChart.LEARNING_RATE],
+    applies_to="phase",
+)
 def loss_does_not_fall(record: Record) -> Iterator[Finding]:
     """The loss is where it began, or near that of a model that ignores its inputs. Only the latter is a warning."""
     curves = record.require_curves()
@@ -74,7 +80,7 @@ def loss_does_not_fall(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(base.LOSSES, order=262, is_outcome=True, charts=[charts.LOSS], applies_to="phase")
+@rule(base.LOSSES, order=262, is_outcome=True, charts=[charts.LOSS_AND_BASELINE, measures.ACCURACY], applies_to="phase")
 def validation_never_good(record: Record) -> Iterator[Finding]:
     """The training loss falls, and evaluation is no better than guessing."""
     record.require_curves()

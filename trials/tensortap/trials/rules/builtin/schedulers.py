@@ -15,7 +15,7 @@ from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import Record
 from tensortap.trials.analysis.samples import Samples
 from tensortap.trials.analysis.stored import events_of
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.builtin.learning_rate import had_levelled
@@ -36,7 +36,7 @@ _PER_EPOCH = "Call scheduler.step() once for each epoch, or give the schedule it
     order=76,
     family=base.LOOP,
     explains=base.NO_PROGRESS | {"loss_spike"},
-    charts=charts.UPDATES,
+    charts=[charts.RunChart.LEARNING_RATE, measures.SCHEDULER_CALLS, charts.LOSS],
     applies_to="phase",
 )
 def scheduler_misused(record: Record) -> Iterator[Finding]:
@@ -134,7 +134,7 @@ def _wrong_direction(record: Record, event: SchedulerEvent, rates: Samples) -> F
     )
 
 
-@rule(order=77, family=base.LOOP, explains=base.NO_PROGRESS, charts=charts.LOSS_AND_RATE)
+@rule(order=77, family=base.LOOP, explains=base.NO_PROGRESS, charts=charts.METRIC)
 def metric_watched_in_wrong_direction(record: Record) -> Iterator[Finding]:
     """A Keras callback takes the lowest accuracy, or the highest loss, for the best."""
     for event in events_of(record.trial, WatchedMetricEvent):

@@ -38,7 +38,32 @@ class _Spike(NamedTuple):
     incident: Incident | None = None
 
 
-@rule(base.LOSSES, order=170, explains=base.DAMAGE, charts=[charts.RunChart.LOSS_NEAR_STEP, *charts.LOSS_AND_RATE])
+def _losses_of_rows(record: Record, finding: Finding) -> charts.Bars:
+    facts = next((one.facts for one in record.spikes if one.step == finding.step), {})
+    curve = record.curve_at(finding.step or 0)
+    if "loss_of_rows" not in facts or curve is None or not _blames_rows(curve, facts):
+        return {}
+    return {
+        f"Row{'s' * (facts['row_count'] > 1)} {listed(list(map(str, facts['rows'])), facts['row_count'])}": facts[
+            "loss_of_rows"
+        ],
+        "The other rows": facts["loss_of_others"],
+        "The batches before": facts["usual_loss"],
+    }
+
+
+@rule(
+    base.LOSSES,
+    order=170,
+    explains=base.DAMAGE,
+    charts=[
+        charts.RunChart.LOSS_NEAR_STEP,
+        charts.Measures("Loss of the batch's rows", _losses_of_rows),
+        charts.RunChart.LEARNING_RATE_JUMP,
+        charts.RunChart.GRADIENT_NORM_NEAR_STEP,
+        charts.LOSS,
+    ],
+)
 def loss_spike(record: Record) -> Iterator[Finding]:
     """The loss leaps far outside its own noise, or the gradient norm does."""
     for curve in record.require_curves():

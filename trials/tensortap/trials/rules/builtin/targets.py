@@ -11,7 +11,7 @@ from tensortap.core.format.events.data import (
 )
 from tensortap.trials.analysis.progress import FEWEST_STEPS, baseline_of, progress_of
 from tensortap.trials.analysis.record import Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding, Severity
@@ -35,7 +35,13 @@ def _span(target: TargetSketchEvent) -> str:
     return f"from {number(target.low)} to {number(target.high)}"
 
 
-@rule(order=44, family=base.DATA, explains=_ALL_EFFECTS | {"labels_are_one_class"}, overflow="cause")
+@rule(
+    order=44,
+    family=base.DATA,
+    explains=_ALL_EFFECTS | {"labels_are_one_class"},
+    overflow="cause",
+    charts=[measures.TARGET_RANGE, charts.LOSS],
+)
 def targets_out_of_range(record: Record) -> Iterator[Finding]:
     """A loss that expects probabilities is given other targets. If it stays above 0, they may be masked."""
     is_negative = any(curve.loss.values.min() < 0 for curve in record.curves) or record.incident is not None
@@ -60,7 +66,12 @@ def targets_out_of_range(record: Record) -> Iterator[Finding]:
         return
 
 
-@rule(order=72, family=base.WIRING, explains=_ALL_EFFECTS | {"unscaled_targets"}, charts=charts.MODEL_OUTPUT)
+@rule(
+    order=72,
+    family=base.WIRING,
+    explains=_ALL_EFFECTS | {"unscaled_targets"},
+    charts=[measures.TARGETS_AND_OUTPUTS, *charts.MODEL_OUTPUT],
+)
 def output_cannot_reach_targets(record: Record) -> Iterator[Finding]:
     """The model ends in a bounded function, and the targets or the logits need values outside its range."""
     for target in record.sketches(TargetSketchEvent):
@@ -97,7 +108,13 @@ def output_cannot_reach_targets(record: Record) -> Iterator[Finding]:
             return
 
 
-@rule(order=122, family=base.DATA, explains=_ALL_EFFECTS, charts=charts.MODEL_OUTPUT, overflow="cause")
+@rule(
+    order=122,
+    family=base.DATA,
+    explains=_ALL_EFFECTS,
+    charts=[measures.TARGETS_AND_OUTPUTS, *charts.MODEL_OUTPUT],
+    overflow="cause",
+)
 def unscaled_targets(record: Record) -> Iterator[Finding]:
     """A regression's targets are far from a size of 1, and the model does not fit them."""
     for target in record.sketches(TargetSketchEvent):

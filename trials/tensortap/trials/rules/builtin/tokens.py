@@ -15,14 +15,14 @@ from tensortap.core.format.events.wiring import (
 from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import Record
 from tensortap.trials.analysis.stored import events_of
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.words import as_layer, listed, percent
 
 
-@rule(order=47, family=base.DATA, explains={"sees_future_tokens", "overfitting"}, charts=[charts.LOSS])
+@rule(order=47, family=base.DATA, explains={"sees_future_tokens", "overfitting"}, charts=[measures.SHIFT, charts.LOSS])
 def labels_shifted_wrongly(record: Record) -> Iterator[Finding]:
     """The targets are a copy of the inputs, but not the next token. A model that sees both ways may mean to copy."""
     looks = [event.looks_ahead for event in events_of(record.trial, LooksAheadEvent)]
@@ -47,7 +47,7 @@ def labels_shifted_wrongly(record: Record) -> Iterator[Finding]:
         )
 
 
-@rule(order=48, family=base.WIRING, explains={"overfitting"}, charts=[charts.LOSS])
+@rule(order=48, family=base.WIRING, explains={"overfitting"}, charts=[measures.VIEW_AHEAD, charts.LOSS])
 def sees_future_tokens(record: Record) -> Iterator[Finding]:
     """A model that is trained to predict the next token can see it."""
     for event in record.events(LooksAheadEvent):
@@ -66,7 +66,7 @@ def sees_future_tokens(record: Record) -> Iterator[Finding]:
             return
 
 
-@rule(order=116, family=base.DATA, charts=[charts.LOSS])
+@rule(order=116, family=base.DATA, charts=[measures.END_OF_ROW, charts.LOSS])
 def end_token_never_a_target(record: Record) -> Iterator[Finding]:
     """Every row has a token at its end that the loss ignores, as when the padding token is the end token."""
     for seen in record.sketches(TokenSketchEvent):
@@ -83,7 +83,7 @@ def end_token_never_a_target(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=117, family=base.DATA, charts=[charts.LOSS])
+@rule(order=117, family=base.DATA, charts=[measures.PADDING, charts.LOSS])
 def padding_in_loss(record: Record) -> Iterator[Finding]:
     """Much of the loss is spent on predicting padding."""
     for seen in record.sketches(TokenSketchEvent):
@@ -98,7 +98,7 @@ def padding_in_loss(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=118, family=base.DATA, explains={"overfitting"}, charts=[charts.LOSS])
+@rule(order=118, family=base.DATA, explains={"overfitting"}, charts=[measures.SAME_ROWS, charts.LOSS])
 def tokens_share_an_embedding(record: Record) -> Iterator[Finding]:
     """Different tokens have the same row in an embedding that is not trained."""
     for event in record.events(SameEmbeddingEvent):
@@ -113,7 +113,7 @@ def tokens_share_an_embedding(record: Record) -> Iterator[Finding]:
             )
 
 
-@rule(order=225, family=base.DATA, explains={"overfitting"}, charts=[charts.LOSS])
+@rule(order=225, family=base.DATA, explains={"overfitting"}, charts=[measures.COMMONEST_TOKEN, charts.LOSS])
 def inputs_are_mostly_one_token(record: Record) -> Iterator[Finding]:
     """One token makes up most of the inputs, as the unknown token does with a wrong vocabulary, in a poor run."""
     progress = progress_of(record)

@@ -14,7 +14,7 @@ from tensortap.core.format.events.wiring import (
 )
 from tensortap.trials.analysis.progress import progress_of
 from tensortap.trials.analysis.record import Record
-from tensortap.trials.rules import charts
+from tensortap.trials.rules import charts, measures
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
@@ -42,7 +42,12 @@ _MIXING = {
 }
 
 
-@rule(order=49, family=base.WIRING, explains=base.NO_FLOW | {"overfitting", "softmax_before_loss", "dead_units"})
+@rule(
+    order=49,
+    family=base.WIRING,
+    explains=base.NO_FLOW | {"overfitting", "softmax_before_loss", "dead_units"},
+    charts=[measures.MIXING, charts.LOSS],
+)
 def samples_mix(record: Record) -> Iterator[Finding]:
     """The output for one sample depends on the other samples of its batch, other than through batch norm."""
     for event in record.events(MixedSamplesEvent)[:1]:
@@ -60,7 +65,9 @@ def samples_mix(record: Record) -> Iterator[Finding]:
         )
 
 
-@rule(order=74, family=base.WIRING, explains={"parameters_without_gradient"}, charts=[charts.LOSS])
+@rule(
+    order=74, family=base.WIRING, explains={"parameters_without_gradient"}, charts=[measures.CONSTANT_TERM, charts.LOSS]
+)
 def loss_term_has_no_gradient(record: Record) -> Iterator[Finding]:
     """A number that changes from step to step is added to the loss, and trains nothing."""
     for event in record.events(ConstantTermEvent)[:1]:
@@ -75,7 +82,7 @@ def loss_term_has_no_gradient(record: Record) -> Iterator[Finding]:
         )
 
 
-@rule(order=92, family=base.WIRING, explains={"overfitting"}, charts=[charts.LOSS])
+@rule(order=92, family=base.WIRING, explains={"overfitting"}, charts=[measures.RANDOM_LAYERS, charts.LOSS])
 def evaluation_is_random(record: Record) -> Iterator[Finding]:
     """Evaluation runs in training mode, or drops values in eval mode. Monte Carlo dropout and sampling are notes."""
     progress = progress_of(record)
