@@ -2,6 +2,7 @@
 
 Outside, each port has a Unix socket in a folder that the container mounts. Inside, `train` listens on the same port of
 its own loopback. So no port is opened to any network, and neither a firewall nor a rootless engine is in the way.
+An engine in a virtual machine cannot mount a socket. There the folder has plain files, and the machine has a name.
 """
 
 from __future__ import annotations
@@ -18,19 +19,30 @@ from urllib.parse import urlsplit
 
 #: Where the folder of sockets is in a container.
 INSIDE = Path("/run/tensortap/loopback")
+#: This machine, as seen from a container in a virtual machine, such as Docker Desktop's.
+MACHINE = "host.docker.internal"
 
 
 @contextmanager
 def serve_loopback(urls: Iterable[str], folder: Path) -> Iterator[None]:
     """Relays to these URLs from sockets in `folder`. This runs outside the container."""
-    addresses = {(parts.hostname, parts.port or socket.getservbyname(parts.scheme)) for parts in map(urlsplit, urls)}
     with ExitStack() as stack:
-        for host, port in addresses:
+        for host, port in _addresses(urls):
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             with _short_path(folder) as short:
                 listener.bind(f"{short}/{port}@{host}")
             stack.enter_context(relaying(listener, partial(socket.create_connection, (host, port))))
         yield
+
+
+def point_to_machine(urls: Iterable[str], folder: Path) -> None:
+    """Has the container relay these URLs to `MACHINE`. This runs outside the container."""
+    for host, port in _addresses(urls):
+        (folder / f"{port}@{host}").touch()
+
+
+def _addresses(urls: Iterable[str]) -> set[tuple[str | None, int]]:
+    return {(parts.hostname, parts.port or socket.getservbyname(parts.scheme)) for parts in map(urlsplit, urls)}
 
 
 @contextmanager
@@ -43,7 +55,7 @@ def connect_loopback() -> Iterator[None]:
             with suppress(OSError):  # two names of one address
                 address = "127.0.0.1" if host.endswith("localhost") else host
                 listener = stack.enter_context(socket.create_server((address, int(port)), family=family))
-                stack.enter_context(relaying(listener, partial(_connect, path)))
+                stack.enter_context(relaying(listener, partial(_connect, path, int(port))))
         yield
 
 
@@ -75,7 +87,9 @@ def _short_path(folder: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
-def _connect(path: Path) -> socket.socket:
+def _connect(path: Path, port: int) -> socket.socket:
+    if not path.is_socket():
+        return socket.create_connection((MACHINE, port))
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(str(path))
     return connection

@@ -4,27 +4,37 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
+import socket
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tensortap.containers import relay
+from tensortap.containers.cluster import find_hosts, wait_until
+from tensortap.containers.contract.hosts import Hosts
+from tensortap.containers.images.kit import link_kit
+from tensortap.containers.interpreter import MODULE, resolve_command
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.child import Command
+from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
-from tensortap.containers.supervisor.signals import caught_signals
+from tensortap.containers.supervisor.signals import STOPPING, caught_signals
 from tensortap.containers.supervisor.supervisor import Supervisor, script_variables
 from tensortap.core.config import parse_config
-from tensortap.core.errors import ConfigError
+from tensortap.core.errors import StoreError, TensortapError
 from tensortap.core.secrets import Secrets
 from tensortap.core.stores import is_s3
 
-SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz")
-#: In the folder that a run in an image shares with its launcher: the plan, and whether the trial is whole.
+#: In the folder that a run in an image shares with its launcher: the plan, and the result.
 PLAN = "plan.json"
-DELIVERED = "delivered.json"
+RESULT = "result.json"
+ELSEWHERE = "To record elsewhere, give --out."
+#: How long a host waits for the first one to appear, before it evaluates the rules itself.
+_FIRST_HOST_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class RunPlan:
 
     Attributes:
         spool: The folder for a trial on its way to S3.
+        may_be_shared: Whether the user has named the trial, so that other hosts may write to it too.
     """
 
     name: str
@@ -40,39 +51,93 @@ class RunPlan:
     document: Mapping[str, Any]
     trial: str
     spool: str | None
+    may_be_shared: bool = False
 
 
-def supervise(plan: RunPlan) -> tuple[int, bool]:
-    """Returns the command's exit code, and whether all of the trial is in its place."""
-    arguments = _resolve(plan.command)
-    remote = plan.trial if is_s3(plan.trial) else None
+@dataclass(frozen=True)
+class RunResult:
+    """The result of one `tensortap run`.
+
+    Attributes:
+        delivered: Whether all that this host recorded is in the trial.
+        gives_verdict: False where another host of the job does.
+    """
+
+    exit_code: int
+    delivered: bool
+    gives_verdict: bool
+
+
+def supervise(plan: RunPlan) -> RunResult:
+    arguments = resolve_command(plan.command)
+    hosts = find_hosts(plan.command, os.environ) if plan.may_be_shared else Hosts()
     secrets = Secrets(os.environ, parse_config(plan.document).options.keep_arguments)
     secrets.add_command(arguments)
-    with caught_signals() as signals:
-        recording = Recording(plan.document, plan.spool or plan.trial, remote, {"job_name": plan.name})
-        say(f"Recording to {plan.trial}")
-        command = Command(os.path.basename(plan.command[0]), arguments, script_variables())
-        outcome = Supervisor(recording, signals, secrets).run([command])
-    if outcome.reason:
-        say(outcome.reason)
-    return outcome.exit_code, recording.delivered
+    with caught_signals() as signals, tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
+
+        def is_interrupted() -> bool:
+            return not STOPPING.isdisjoint(tuple(signals))
+
+        command = Command(_name(plan.command, hosts), arguments, _variables(arguments[0], Path(scratch, "site")))
+        recording = _start_recording(plan, hosts)
+        if len(arguments) > len(plan.command) and not _is_own_python(arguments[0]):
+            say(f"Running {command.name} with {arguments[0]}")
+        rule_results = Path(scratch, "rules.json")
+        notices = _share_rules(recording, hosts, rule_results, is_interrupted)
+        outcome = Supervisor(recording, signals, secrets, rule_results=rule_results, notices=notices).run([command])
+        if outcome.reason:
+            say(outcome.reason)
+        gives_verdict = True
+        if plan.may_be_shared and recording.delivered:
+            with suppress(TensortapError):  # the verdict will say why the trial cannot be read
+                gives_verdict = not recording.others.include_the_speaker()
+            if gives_verdict:
+                recording.await_other_hosts(is_interrupted)
+    return RunResult(outcome.exit_code, recording.delivered, gives_verdict)
 
 
 def supervise_in_image(shared: Path) -> int:
-    code, delivered = supervise(RunPlan(**json.loads((shared / PLAN).read_bytes())))
-    (shared / DELIVERED).write_text(json.dumps(delivered))
-    return code
+    with relay.connect_loopback():
+        result = supervise(RunPlan(**json.loads((shared / PLAN).read_bytes())))
+    (shared / RESULT).write_text(json.dumps(asdict(result)))
+    return result.exit_code
 
 
-def _resolve(command: Sequence[str]) -> tuple[str, ...]:
-    first, *rest = command
-    if first.endswith(SCRIPT_SUFFIXES) and os.path.exists(first):
-        return (sys.executable, *command)
-    # Our environment may not be activated, and only its launchers have the injector.
-    if program := shutil.which(first, path=os.path.dirname(sys.executable)) or shutil.which(first):
-        return (program, *rest)
-    if first.endswith(".sh") and os.path.isfile(first):
-        return (shutil.which("bash") or "sh", *command)
-    if os.path.isfile(first) or os.path.isfile(os.path.join(first, "__main__.py")):
-        return (sys.executable, *command)
-    raise ConfigError(f"{first!r} is neither a script nor a program on PATH. Check its name.")
+def _start_recording(plan: RunPlan, hosts: Hosts) -> Recording:
+    remote = plan.trial if is_s3(plan.trial) else None
+    try:
+        recording = Recording(plan.document, plan.spool or plan.trial, remote, {"job_name": plan.name}, hosts)
+    except StoreError as error:
+        raise StoreError(f"{error} {ELSEWHERE}") from error
+    say(f"Recording to {plan.trial}")
+    return recording
+
+
+def _name(command: Sequence[str], hosts: Hosts) -> str:
+    name = command[1] if command[0] == MODULE else os.path.basename(command[0])
+    return f"{name} (task {hosts.rank}, on {socket.gethostname()})" if hosts.several else name
+
+
+def _is_own_python(program: str) -> bool:
+    folder, name = os.path.split(program)
+    return folder == os.path.dirname(sys.executable) and name.startswith("python")
+
+
+def _variables(program: str, kit: Path) -> dict[str, str]:
+    """Any program but our own interpreter may start a Python that lacks tensortap, so it gets a kit on PYTHONPATH."""
+    variables = script_variables()
+    if not _is_own_python(program):
+        kit.mkdir()
+        link_kit(kit)
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(kit), variables.get("PYTHONPATH"))))
+    return variables
+
+
+def _share_rules(recording: Recording, hosts: Hosts, results: Path, give_up: Callable[[], bool]) -> Notices | None:
+    """The first host evaluates the rules for all. A task that turns out to have a trial of its own does so itself."""
+    if not (recording.rules and hosts.several):
+        return None
+    if recording.is_first_host or wait_until(recording.others.include_the_first, _FIRST_HOST_SECONDS, give_up):
+        return Notices(recording.path, hosts, results)
+    recording.is_first_host = True
+    return None

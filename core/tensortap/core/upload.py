@@ -2,82 +2,38 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
+from tensortap.core import aws
 from tensortap.core.config.values import Options
 from tensortap.core.errors import ObjectMissing, StoreError
 from tensortap.core.format import keys, markers
+from tensortap.core.mirror import FolderMirror
 from tensortap.core.stores import FolderStore, Store
 from tensortap.core.sync import advice, describe_loss, note_lost_files
 
-_ROUND_SECONDS = 1.0
+_ROUND_SECONDS = 0.5
 _MOST_ROUNDS_TO_CATCH_UP = 5
 #: How often the end of an upload is repeated for a server that does not keep what it accepts.
 _MOST_REPAIRS = 3
 #: Uploaded tensor files stay in the spool, so that it can be read too, until there are more than these.
 _KEPT_BYTES = 1 << 30
 _KEPT_FILES = 2000
-#: The shortest pause between two uploads of growing files.
-_LEAST_PAUSE_SECONDS = 10.0
-#: A file is sent whole each time that it has grown, so the pause is at least this many times what that took.
-_PAUSE_FACTOR = 10
+#: Each request to S3 costs money, so only one heartbeat in this many is uploaded. A reader waits for nine.
+_BEATS_PER_UPLOAD = 4
+#: The trial's name in a SageMaker job's output.tar.gz, if it did not reach S3.
+RESCUED = "tensortap-spool"
 
 
-class _FolderMirror:
-    """Keeps a copy of a folder whose files grow, as TensorBoard's do."""
-
-    def __init__(self, local: FolderStore, remote: Store, folder: str, wanted: Callable[[str], bool]) -> None:
-        self._local = local
-        self._remote = remote
-        self._folder = folder
-        self._wanted = wanted
-        self._sent: dict[str, int] = {}
-        self._due = 0.0
-
-    def sync(self, at_once: bool, progress: Callable[[], None]) -> None:
-        """Does nothing during a pause, unless `at_once`. Raises `StoreError`."""
-        if (began := time.monotonic()) < self._due and not at_once:
-            return
-        sizes = {key: size for key, size in self._local.list(self._folder).items() if self._wanted(key)}
-        changed = [key for key, size in sizes.items() if size != self._sent.get(key, 0)]
-        for key in changed:
-            with suppress(FileNotFoundError):
-                self._send(key)
-                self._sent[key] = sizes[key]
-                progress()
-        if changed:
-            self._due = began + max(_LEAST_PAUSE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - began))
-
-    def forget_lost(self) -> bool:
-        """Has the files that the remote has lost sent again. Returns whether there are any."""
-        there = self._remote.list(self._folder) if self._sent else {}
-        lost = [key for key, size in self._sent.items() if there.get(key, -1) < size]
-        for key in lost:
-            del self._sent[key]
-        return bool(lost)
-
-    def _send(self, key: str) -> None:
-        """Uploads a copy of the file, since S3 refuses a file that grows while it is sent."""
-        try:
-            with tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
-                self._remote.put_file(key, shutil.copyfile(self._local.path(key), f"{scratch}/copy"))
-        except (StoreError, FileNotFoundError):
-            raise
-        except OSError as error:
-            raise StoreError(f"Cannot copy {self._local.path(key)}: {error.strerror}. Check it and TMPDIR.") from error
-
-
-class _BackgroundUploader(ABC):
+class BackgroundUploader(ABC):
     """Uploads a folder in rounds, from a thread of its own."""
 
     _what: str
-    _advice = ""
 
     def __init__(self, spool: FolderStore, remote: Store, warn: Callable[[str], None]) -> None:
         self._spool = spool
@@ -110,10 +66,7 @@ class _BackgroundUploader(ABC):
             if hangs or give_up():
                 self._abandoned.set()
                 cause = self._error or ("The upload hangs." if hangs else "The upload was interrupted.")
-                self._warn(
-                    f"The {self._what} did not reach {self._remote.location}. {cause} "
-                    f"What is missing there is in {self._spool.location}.{self._advice}"
-                )
+                self._warn(f"The {self._what} did not reach {self._remote.location}. {cause} {self._keep_the_rest()}")
                 return False
         return True
 
@@ -168,6 +121,10 @@ class _BackgroundUploader(ABC):
     def _forget_lost(self) -> bool:
         """Lists the remote, so that the next round sends again what it has lost. Returns whether that is anything."""
 
+    def _keep_the_rest(self) -> str:
+        """Called when the upload is given up. Returns a sentence that says where the rest is."""
+        return f"What is missing there is in {self._spool.location}."
+
     def _report_losses(self) -> None:  # noqa: B027
         """States what the remote has lost and the spool cannot replace."""
 
@@ -176,14 +133,14 @@ class _BackgroundUploader(ABC):
         self._error = None
 
 
-class FolderUploader(_BackgroundUploader):
+class FolderUploader(BackgroundUploader):
     """Mirrors a folder of event files that is no part of a trial."""
 
     _what = "output for TensorBoard"
 
     def __init__(self, folder: FolderStore, remote: Store, warn: Callable[[str], None]) -> None:
         super().__init__(folder, remote, warn)
-        self._mirror = _FolderMirror(folder, remote, "", lambda key: True)
+        self._mirror = FolderMirror(folder, remote, "", lambda key: True)
 
     def _sync(self) -> bool:
         self._mirror.sync(self._finishing.is_set(), self._progress)
@@ -193,7 +150,7 @@ class FolderUploader(_BackgroundUploader):
         return self._mirror.forget_lost()
 
 
-class Uploader(_BackgroundUploader):
+class Uploader(BackgroundUploader):
     """Mirrors the streams that `owns` accepts.
 
     Data goes before the segments that point to it, and end markers go last, so the copy is a valid trial at any moment.
@@ -211,7 +168,6 @@ class Uploader(_BackgroundUploader):
     ) -> None:
         super().__init__(spool, remote, warn)
         self._most_kept = min(_KEPT_BYTES, (spool_megabytes << 20) // 4)
-        self._advice = f" {advice(spool.location, remote.location)}"
         self._owns = owns
         #: The objects that were uploaded and that the spool still has, with their sizes.
         self._index: dict[str, int] = {}
@@ -221,7 +177,30 @@ class Uploader(_BackgroundUploader):
         self._alive: list[keys.Stream] = []
         self._listings: list[keys.StreamListing] = []
         self._files_there: dict[str, int] = {}
-        self._board = _FolderMirror(spool, remote, keys.TENSORBOARD, self._is_own_file)
+        self._board = FolderMirror(spool, remote, keys.TENSORBOARD, self._is_own_file)
+
+    def rescue(self) -> bool:
+        """On SageMaker, copies the spool into the job's output, since the disk is about to go. Says if it did."""
+        if not aws.is_on_sagemaker():
+            return False
+        target = FolderStore(os.path.join(aws.JOB_OUTPUT_FOLDER, RESCUED))
+        try:
+            sizes = self._spool.list("")
+            streams = [str(found.stream) for found in keys.parse_index(sizes) if self._owns(found.stream)]
+            there = target.list("")
+            for key in sizes:  # the index comes first, should the disk fill up
+                if there.get(key) != sizes[key] and any(stream in key for stream in streams):
+                    with suppress(ObjectMissing):
+                        target.put_file(key, self._spool.path(key))
+        except StoreError as error:
+            self._warn(f"{error} The copy of the trial there is not whole.")
+        return True
+
+    def _keep_the_rest(self) -> str:
+        if self.rescue():
+            later = advice(RESCUED, self._remote.location)
+            return f"What is missing there is in the job's output.tar.gz, in the folder {RESCUED}. {later}"
+        return f"{super()._keep_the_rest()} {advice(self._spool.location, self._remote.location)}"
 
     def _is_own_file(self, key: str) -> bool:
         return any(str(listing.stream) in key for listing in self._listings)
@@ -234,8 +213,12 @@ class Uploader(_BackgroundUploader):
         self._last_heartbeat = time.monotonic()
         recent = time.time() - markers.LOST_AFTER_SECONDS
         self._alive = [found.stream for found in listings if found.ended or found.last_seen > recent]
+        seen = {found.stream: found.last_seen for found in keys.parse_index(self._index)}
         for listing in keys.in_copy_order(listings):
-            current = [key for key in listing.current_keys() if key not in self._index]
+            current = [key for key in listing.current_keys() if self._index.get(key) != sizes[key]]
+            silence = listing.last_seen - seen.get(listing.stream, listing.stream.started / 1000)
+            if silence < _BEATS_PER_UPLOAD * markers.BEAT_SECONDS:
+                current = [key for key in current if key != listing.beat]
             if listing.stream.role == "host" and not complete:
                 current = [key for key in current if key != listing.stream.end_key]
             try:
@@ -298,6 +281,6 @@ class Uploader(_BackgroundUploader):
                 self._index[key] = 0
 
     def _delete(self, key: str) -> None:
-        """Readers pass over superseded objects, so credentials that may not delete cost only space."""
+        """Readers pass over superseded objects, so credentials that may not delete only make listings slower."""
         with suppress(StoreError):
             self._remote.delete(key)

@@ -22,8 +22,8 @@ def stop_this_job() -> None:
 
     name = os.environ.get("TRAINING_JOB_NAME") or os.environ["TRAINING_JOB_ARN"].rpartition("/")[2]
     config = Config(connect_timeout=5, read_timeout=10, retries={"mode": "standard", "total_max_attempts": 3})
-    client = boto3.session.Session().client("sagemaker", job_region(), config=config)
     try:
+        client = boto3.session.Session().client("sagemaker", job_region(), config=config)
         client.stop_training_job(TrainingJobName=name)
     except (BotoCoreError, ClientError) as error:
         if isinstance(error, ClientError) and error.response["Error"].get("Code") == "ValidationException":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -40,7 +41,7 @@ def connect() -> Iterator[docker.DockerClient]:
 
 
 def _client() -> docker.DockerClient:
-    context = None if os.environ.get("DOCKER_HOST") else docker.ContextAPI.get_current_context()
+    context = None if os.environ.get("DOCKER_HOST") else _context()
     if context and context.Name != "default":
         _check_socket(context.Host or "")
         return docker.DockerClient(context.Host, timeout=_REQUEST_SECONDS, tls=context.TLSConfig or False)
@@ -48,9 +49,17 @@ def _client() -> docker.DockerClient:
     return docker.from_env(timeout=_REQUEST_SECONDS)
 
 
+def _context() -> docker.Context | None:
+    if not (name := os.environ.get("DOCKER_CONTEXT")):
+        return docker.ContextAPI.get_current_context()
+    if context := docker.ContextAPI.get_context(name):
+        return context
+    raise EngineError(f"DOCKER_CONTEXT is {name!r}, but there is no such context. See `docker context ls`.")
+
+
 def _check_socket(host: str) -> None:
     """Tries a local socket first. If it refuses, the docker package hides the cause and leaks its own socket."""
-    if host.startswith("unix://"):
+    if host.startswith("unix://") and sys.platform != "win32":
         path = "/" + host.removeprefix("unix://").lstrip("/")
         with socket.socket(socket.AF_UNIX) as probe:
             probe.settimeout(_REQUEST_SECONDS)

@@ -6,12 +6,11 @@ import json
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensortap.containers.cluster import OtherHosts, wait_until
 from tensortap.containers.contract.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
 from tensortap.core import environment
@@ -25,6 +24,8 @@ from tensortap.core.stores import FolderStore, Store, open_store
 from tensortap.core.upload import Uploader
 
 _OTHER_HOSTS_SECONDS = 60
+#: The same wait after a failure or a stop, when other hosts may hang and the scheduler waits for us.
+_SHORT_WAIT_SECONDS = 15
 
 
 def worker_failure(store: Store, token: str) -> str:
@@ -55,7 +56,6 @@ class Recording:
         shown: str = "",
     ) -> None:
         self._store = FolderStore(folder)
-        self._hosts = hosts
         self.path = open_store(remote).location if remote else self._store.location
         self.folder = self._store.location
         self.job_name = str(facts.get("job_name", ""))
@@ -70,6 +70,8 @@ class Recording:
         self._markers.start({**facts, "rules": [spec.describe() for spec in self.rules]} if self.rules else facts)
         self._warned = False
         self.delivered = False
+        self.others = OtherHosts(self.path, self.stream)
+        self._patience = _OTHER_HOSTS_SECONDS
 
         self._uploader = None
         if remote:
@@ -95,6 +97,8 @@ class Recording:
             open_store(self.path if self.delivered else self.folder).put(key, data)
         except StoreError as error:
             say(f"{error} The trial lacks {key}.")
+        if self._uploader and not self.delivered:
+            self._uploader.rescue()
 
     def variables(self) -> dict[str, str]:
         """The environment variables that turn injection on in the script and tie its streams to this job."""
@@ -109,6 +113,8 @@ class Recording:
         return worker_failure(self._store, self._token)
 
     def end(self, status: str, reason: str, exit_code: int, give_up: Callable[[], bool], detail: str = "") -> None:
+        if status != "completed":
+            self._patience = _SHORT_WAIT_SECONDS
         facts = {"exit_code": exit_code, **({"detail": detail} if detail else {})}
         self._write(lambda: self._markers.end(status, reason, **facts))
         shutil.rmtree(self._config.parent, ignore_errors=True)
@@ -117,16 +123,10 @@ class Recording:
         self.delivered = self._uploader is None or self._uploader.finish(give_up=give_up)
 
     def await_other_hosts(self, give_up: Callable[[], bool]) -> None:
-        """Waits up to a minute for the other hosts to end."""
-        store = open_store(self.path)
-        deadline = time.monotonic() + _OTHER_HOSTS_SECONDS
-        while self._hosts.several and time.monotonic() < deadline and not give_up():
-            with suppress(StoreError):
-                listings = keys.parse_index(store.list(keys.INDEX))
-                latest = {one.stream.rank: one.ended for one in listings if one.stream.role == "host"}
-                if sum(latest.values()) >= len(self._hosts.names):
-                    return
-            time.sleep(0.5)
+        """Waits up to a minute, and only once, for the other hosts to end."""
+        if self.delivered:
+            wait_until(self.others.have_ended, self._patience, give_up)
+        self._patience = 0
 
     def remove_spool(self) -> None:
         """Empties the spool of this job's streams, once they are `delivered`. A trial that is not a spool stays."""

@@ -25,14 +25,14 @@ def split_s3(path: str) -> tuple[str, str]:
     return match[1], (match[2] or "").strip("/")
 
 
-def open_store(path: str | os.PathLike[str], *, retries: bool = True) -> Store:
-    """Opening touches nothing. See `S3Store` for `retries`."""
+def open_store(path: str | os.PathLike[str], *, retries: bool = True, kms_key: str | None = None) -> Store:
+    """Opening touches nothing. See `S3Store` for the options."""
     text = os.fspath(path)
     if is_s3(text):
         find_boto3()
         from tensortap.core.stores.s3 import S3Store  # boto3 is loaded only by processes that use S3
 
-        return S3Store(*split_s3(text), retries=retries)
+        return S3Store(*split_s3(text), retries=retries, kms_key=kms_key)
     if re.match(r"(?!file:)\w+://", text):
         raise ConfigError(f"{text!r} is neither a folder nor an s3:// path. Use one of those.")
     return FolderStore(text.removeprefix("file://"))

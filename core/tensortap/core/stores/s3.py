@@ -50,11 +50,20 @@ class S3Store:
     """Pass `retries=False` inside a training process, and retry in the caller.
 
     botocore's back-off draws from the global `random` generator, which would change the script's random numbers.
+    Objects are written under `kms_key`, or else under the key that the environment names.
     """
 
-    def __init__(self, bucket: str, prefix: str, *, retries: bool = True, session: boto3.Session | None = None) -> None:
+    def __init__(
+        self,
+        bucket: str,
+        prefix: str,
+        *,
+        retries: bool = True,
+        session: boto3.Session | None = None,
+        kms_key: str | None = None,
+    ) -> None:
         self._session = session
-        kms_key = os.environ.get(environment.KMS_KEY)
+        kms_key = kms_key or os.environ.get(environment.KMS_KEY)
         self._encryption: dict[str, Any] = (
             {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
         )

@@ -24,8 +24,11 @@ from tensortap.containers.supervisor.supervisor import script_variables
 from tensortap.core.errors import ConfigError, StoreError
 from tensortap.core.format import keys
 from tensortap.core.stores import open_store
+from tensortap.sdk.backends.cloud import CloudSettings
 from tensortap.sdk.backends.runner import LOG, JobResult, layout_of
-from tensortap.sdk.backends.staging import stage
+from tensortap.sdk.backends.staging import encryption, stage
+from tensortap.sdk.description import LogMetrics, platform_members
+from tensortap.sdk.inputs import check_local_channels
 from tensortap.sdk.job import JobFailed, TrainingJob, rule_statuses, show_log
 from tensortap.sdk.plan import JobPlan
 
@@ -33,10 +36,16 @@ _START_SECONDS = 300
 #: How long a job may take beyond its max_run, to stop and to save its results.
 _OVERTIME_SECONDS = 3600
 _POLL_SECONDS = 0.1
+#: The settings for SageMaker that mean the same on this machine.
+_HONOURED = ("enable_network_isolation", "input_mode", "metric_definitions", "output_kms_key")
 
 
 def start(plan: JobPlan, runner_module: str) -> TrainingJob:
+    if sys.platform == "win32":
+        raise ConfigError("A job on this machine needs Linux or macOS. On Windows, use WSL, or run it on SageMaker.")
     grace_seconds()
+    check_local_channels(plan)
+    _check_unused(plan)
     for place in filter(None, (plan.output, plan.trial, plan.tensorboard)):
         if open_store(place).list(""):
             raise ConfigError(f"{place} already holds the results of a job. Choose another job_name.")
@@ -44,7 +53,7 @@ def start(plan: JobPlan, runner_module: str) -> TrainingJob:
     try:
         stage(plan, layout_of(folder))
         for place in filter(None, (plan.output, plan.trial, plan.tensorboard)):
-            _check_writable(place)
+            _check_writable(place, plan.cloud.get("output_kms_key"))
         job = _LocalJob(plan, runner_module, folder)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -54,8 +63,26 @@ def start(plan: JobPlan, runner_module: str) -> TrainingJob:
     return job
 
 
-def _check_writable(place: str) -> None:
-    store = open_store(place)
+def _check_unused(plan: JobPlan) -> None:
+    """Refuses what would change the script's data, and names the arguments that have no effect on this machine."""
+    if plan.cloud.get("input_mode") == "Pipe":
+        raise ConfigError('input_mode is "Pipe", but on this machine a channel is a folder. Use "File".')
+    defaults = asdict(CloudSettings())
+    given = {name: value for name, value in plan.cloud.items() if value != defaults.get(name) and name not in _HONOURED}
+    if plan.instance_type == "process":
+        given |= {
+            "image_uri": plan.image,
+            "gpus": plan.gpus,
+            "shm_size": plan.shm_size,
+            "checkpoint_local_path (the script finds the folder in SM_CHECKPOINT_DIR)": plan.container_checkpoints,
+            "container_local_output_path": plan.container_trial,
+        }
+    if unused := [name for name, value in given.items() if value]:
+        say(f'With instance_type="{plan.instance_type}", these have no effect: {", ".join(unused)}.')
+
+
+def _check_writable(place: str, kms_key: str | None) -> None:
+    store = open_store(place, kms_key=kms_key)
     store.put(".probe", b"")
     with suppress(StoreError):
         store.delete(".probe")
@@ -77,6 +104,7 @@ class _LocalJob(TrainingJob):
         # The runner removes the folder at the end; this descriptor keeps the log readable.
         self._log = os.open(folder / LOG, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o644)
         weakref.finalize(self, os.close, self._log)
+        self._metrics = LogMetrics(plan.cloud["metric_definitions"], self._log)
         self._shown = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._runner = subprocess.Popen(
@@ -85,7 +113,7 @@ class _LocalJob(TrainingJob):
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd=folder,
-            env=script_variables(),
+            env={**script_variables(), **encryption(plan)},
             start_new_session=True,
         )
         threading.Thread(target=self._listen, name=f"tensortap-{plan.name}", daemon=True).start()
@@ -146,6 +174,7 @@ class _LocalJob(TrainingJob):
             "TrainingStartTime": self._created,
             "TrainingEndTime": ended,
             "DebugRuleEvaluationStatuses": rules or None,
+            **platform_members(plan, status, self._created, ended, self._metrics),
         }
         return {key: value for key, value in description.items() if value is not None}
 

@@ -28,6 +28,7 @@ from tensortap.core.secrets import Secrets
 from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.core.sync import advice
 from tensortap.core.upload import Uploader
+from tensortap.sdk.backends.checkpoints import CheckpointUploader
 from tensortap.sdk.plan import JobPlan
 
 LOG = "log.txt"
@@ -57,14 +58,23 @@ def main(execute: Execute) -> None:
     with caught_signals() as signals:
         with suppress(BrokenPipeError):
             os.write(report, b"ready\n")
+        checkpoints = _upload_checkpoints(plan, layout_of(folder))
         result = _run(execute, plan, folder, signals)
         if result.status == "Failed" and plan.trial:
             _end_for_killed_hosts(plan.trial, layout_of(folder), result.reason.partition("\n")[0])
         result.rules = layout_of(folder).read_rule_results()
-        if _save(plan, folder, result):
+        if _save(plan, folder, result, checkpoints):
             _clean_up(plan, folder, result)
         with suppress(BrokenPipeError), open(report, "w") as pipe:
             json.dump(asdict(result), pipe)
+
+
+def _upload_checkpoints(plan: JobPlan, layout: Layout) -> CheckpointUploader | None:
+    if not (plan.checkpoints and is_s3(plan.checkpoints)):
+        return None
+    uploader = CheckpointUploader(FolderStore(str(layout.checkpoints)), open_store(plan.checkpoints))
+    uploader.start()
+    return uploader
 
 
 def _run(execute: Execute, plan: JobPlan, folder: Path, signals: Signals) -> JobResult:
@@ -111,7 +121,7 @@ def _read(path: Path, last: int | None = None) -> str:
         return ""
 
 
-def _save(plan: JobPlan, folder: Path, result: JobResult) -> bool:
+def _save(plan: JobPlan, folder: Path, result: JobResult, checkpoints: CheckpointUploader | None) -> bool:
     """A job whose model cannot be saved has failed, whatever its script did."""
     layout = layout_of(folder)
     store = open_store(plan.output)
@@ -126,11 +136,8 @@ def _save(plan: JobPlan, folder: Path, result: JobResult) -> bool:
                     pack(file, members)
                 store.put_file(name, str(folder / name))
         store.put_file(LOG, str(_scrubbed_copy(folder / LOG, plan.secrets())))
-        if plan.checkpoints and is_s3(plan.checkpoints):
-            checkpoints = FolderStore(str(layout.checkpoints))
-            remote = open_store(plan.checkpoints)
-            for key in checkpoints.list(""):
-                remote.put_file(key, checkpoints.path(key))
+        if checkpoints and not checkpoints.finish():
+            raise StoreError(f"Not all checkpoints reached {plan.checkpoints}.")
     except (TensortapError, OSError) as error:
         problem = f"Its results could not be saved to {plan.output}: {error} They are kept in {folder}."
         result.status = "Failed"

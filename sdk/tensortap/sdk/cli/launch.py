@@ -6,14 +6,16 @@ import json
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tensortap.containers.interpreter import MODULE, SCRIPT_SUFFIXES
 from tensortap.containers.messages import say
-from tensortap.containers.run import DELIVERED, PLAN, SCRIPT_SUFFIXES, RunPlan, supervise
+from tensortap.containers.run import ELSEWHERE, PLAN, RESULT, RunPlan, RunResult, supervise
 from tensortap.containers.supervisor.rules.checking import checked_rules
 from tensortap.containers.supervisor.signals import caught_signals, describe_exit
 from tensortap.core.config import parse_config, read_document
@@ -22,13 +24,15 @@ from tensortap.core.errors import ConfigError, StoreError, did_you_mean
 from tensortap.core.format.keys import INDEX
 from tensortap.core.stores import is_s3
 from tensortap.core.sync import advice
-from tensortap.sdk.cli.verdict import say_verdict
 from tensortap.sdk.plan import DEFAULT_OUTPUT, locate, new_job_name
+from tensortap.sdk.verdict import say_verdict
 
 SPOOL_VARIABLE = "TENSORTAP_SPOOL"
 
 
 def plan_run(command: Sequence[str], config_file: Path | None, out: str | None) -> RunPlan:
+    if sys.platform == "win32":
+        raise ConfigError("`tensortap run` needs Linux or macOS. On Windows, use it in WSL.")
     document = read_document(config_file) if config_file else {}
     config = parse_config(document, str(config_file))
     if config_file and config.rules:
@@ -36,29 +40,34 @@ def plan_run(command: Sequence[str], config_file: Path | None, out: str | None) 
     if command[0].endswith(SCRIPT_SUFFIXES) and not os.path.exists(command[0]) and not shutil.which(command[0]):
         near = did_you_mean(command[0], map(str, Path(command[0]).parent.glob("*.py")))
         raise ConfigError(f"There is no script {command[0]}.{near or ' Check the path.'}")
-    name = new_job_name(Path(next((part for part in command if part.endswith(".py")), command[0])).stem)
-    trial = locate(out or config.s3_path or config.local_path or f"{DEFAULT_OUTPUT}/{name}")
+    script = next((part for part in command if part.endswith(".py")), command[0])
+    name = new_job_name(command[1] if command[0] == MODULE else Path(script).stem)
+    named = out or config.s3_path or config.local_path
+    trial = locate(named or f"{DEFAULT_OUTPUT}/{name}")
     spool = locate(config.local_path) if is_s3(trial) and config.s3_path and config.local_path else None
-    return RunPlan(name, command, document, trial, spool)
+    return RunPlan(name, command, document, trial, spool, may_be_shared=bool(named))
 
 
 def run_here(plan: RunPlan) -> int:
     """Returns the command's exit code."""
     scratch = new_scratch() if is_s3(plan.trial) and not plan.spool else None
     try:
-        code, delivered = supervise(replace(plan, spool=plan.spool or scratch))
+        result = supervise(replace(plan, spool=plan.spool or scratch))
     except (ConfigError, StoreError):  # it has not started
         if scratch:
             shutil.rmtree(scratch)
         raise
-    if scratch and delivered:
+    if scratch and result.delivered:
         shutil.rmtree(scratch, ignore_errors=True)
-    _conclude(plan, delivered)
-    return code
+    _conclude(plan, result)
+    return result.exit_code
 
 
-def _conclude(plan: RunPlan, delivered: bool) -> None:
-    if delivered:
+def _conclude(plan: RunPlan, result: RunResult) -> None:
+    if not result.gives_verdict:
+        say(f"The job's first host gives the verdict, as does: tensortap diagnose {shlex.quote(plan.trial)}")
+        return
+    if result.delivered:
         say_verdict(plan.trial)
     say(f"See the trial with: tensortap show {shlex.quote(plan.trial)}")
 
@@ -89,7 +98,10 @@ def run_in_image(plan: RunPlan, image: str, gpus: str | None = None, shm_size: s
     if "/" in folders:
         raise ConfigError("The root folder cannot be mounted in a container. Run this from your project's folder.")
     if written := plan.spool if is_s3(plan.trial) else plan.trial:
-        os.makedirs(written, exist_ok=True)
+        try:
+            os.makedirs(written, exist_ok=True)
+        except OSError as error:
+            raise StoreError(f"Cannot write {written}: {error.strerror}. {ELSEWHERE}") from None
         folders.append(written)
 
     scratch = Path(new_scratch())
@@ -109,21 +121,21 @@ def run_in_image(plan: RunPlan, image: str, gpus: str | None = None, shm_size: s
         gpus=gpus,
         shm_size=shm_size,
     )
-    delivered = None
+    result = None
     try:
         with caught_signals() as signals, tempfile.TemporaryDirectory(prefix="tensortap-") as kit:
             (code,) = run_containers(
                 [with_tensortap(spec.with_rule_access(rules), Path(kit).resolve())], signals
             ).values()
         with suppress(OSError, ValueError):
-            delivered = json.loads((scratch / DELIVERED).read_bytes())
+            result = RunResult(**json.loads((scratch / RESULT).read_bytes()))
     finally:
-        if delivered or (delivered is None and not any(spool.glob(f"{INDEX}/*worker*"))):
+        if result.delivered if result else not any(spool.glob(f"{INDEX}/*worker*")):
             shutil.rmtree(scratch, ignore_errors=True)
         else:
             (scratch / PLAN).unlink()
-    if delivered is not None:
-        _conclude(plan, delivered)
+    if result:
+        _conclude(plan, result)
     elif code > 128:
         kept = f" What did not reach S3 is in {spool}. {advice(spool, plan.trial)}" if spool.exists() else ""
         say(f"The container {describe_exit(128 - code)}.{kept}")

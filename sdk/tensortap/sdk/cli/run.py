@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensortap.containers.interpreter import MODULE
 from tensortap.core import environment
 from tensortap.core.errors import ConfigError
 from tensortap.sdk.backends.docker.resources import DEFAULT_SHM_SIZE, parse_gpus, parse_shm_size
@@ -13,6 +14,7 @@ from tensortap.sdk.cli.launch import plan_run, run_here, run_in_image
 
 def run(
     command: Annotated[list[str], typer.Argument(help="A script and its arguments, or after -- any command.")],
+    module: Annotated[bool, typer.Option(MODULE, help="Run the module that follows, as `python -m` does.")] = False,
     config: Annotated[
         Path | None,
         typer.Option(
@@ -38,5 +40,7 @@ def run(
     parse_shm_size(shm_size, "--shm-size")
     if (gpus or shm_size) and not image:
         raise ConfigError("--gpus and --shm-size are for a container. Add --image, or remove them.")
-    plan = plan_run(command, config, out)
+    if list(command) == [MODULE]:
+        raise ConfigError("-m needs a module. Name it, as for `python -m`.")
+    plan = plan_run([MODULE, *command] if module else command, config, out)
     raise typer.Exit(run_in_image(plan, image, gpus, shm_size) if image else run_here(plan))

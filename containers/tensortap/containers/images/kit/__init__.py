@@ -1,4 +1,4 @@
-"""The kit: a copy of tensortap that runs in any image without being installed.
+"""The kit: a copy of tensortap that runs in any image or environment without being installed.
 
 __main__.py   what the image's `python3` is started on
 site/         tensortap as its wheel holds it, and a sitecustomize.py that turns injection on
@@ -29,6 +29,17 @@ def write_kit(folder: Path, with_libraries: bool) -> None:
         if source.suffix == ".py" and (compiled := Path(importlib.util.cache_from_source(str(source)))).exists():
             (target.parent / "__pycache__").mkdir(exist_ok=True)
             shutil.copy(compiled, target.parent / "__pycache__")
+
+
+def link_kit(folder: Path) -> None:
+    """Makes a kit's `site` folder out of links, for this machine. It holds none of our environment's other packages."""
+    for name, source in _files(with_libraries=False).items():
+        parts = Path(name).parts[1:]
+        if len(parts) == 1:
+            shutil.copy(source, folder / parts[0])
+        elif parts[2:] == ("__init__.py",):
+            (folder / parts[0]).mkdir(exist_ok=True)
+            (folder / parts[0] / parts[1]).symlink_to(source.parent)
 
 
 def pack_kit(path: Path) -> None:

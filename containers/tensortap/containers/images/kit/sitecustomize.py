@@ -11,8 +11,9 @@ def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     if sys.hexversion >= 0x030A0000:  # an image may also have an older Python, for its own tools
         site.addsitedir(here)
-    others = [folder for folder in sys.path if os.path.abspath(folder) != here]
-    hidden = importlib.machinery.PathFinder.find_spec(__name__, others)
+    folders = list(dict.fromkeys(map(os.path.abspath, sys.path)))
+    behind = folders[folders.index(here) + 1 :]  # one in front may be another kit's, which has started this one
+    hidden = importlib.machinery.PathFinder.find_spec(__name__, behind)
     if hidden and hidden.loader:
         sys.modules[__name__] = importlib.util.module_from_spec(hidden)
         hidden.loader.exec_module(sys.modules[__name__])

@@ -11,12 +11,12 @@ from tensortap.containers.contract.hosts import Hosts, host_names
 from tensortap.containers.contract.layout import Layout
 from tensortap.containers.images.build import build_image
 from tensortap.containers.images.engine import connect, has_image, pull_if_missing
-from tensortap.containers.images.frameworks import find_framework
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.signals import Signals
 from tensortap.core.stores import is_s3
 from tensortap.sdk.backends import Backend, local, runner, staging, tensorboard
 from tensortap.sdk.backends.docker.any_image import with_tensortap
+from tensortap.sdk.backends.docker.resources import parse_gpus
 from tensortap.sdk.backends.docker.results import gather
 from tensortap.sdk.backends.docker.run import run_containers
 from tensortap.sdk.backends.docker.spec import ContainerSpec
@@ -27,7 +27,8 @@ from tensortap.sdk.plan import JobPlan
 class DockerBackend(Backend):
     def start(self, plan: JobPlan) -> TrainingJob:
         gpus = "all" if plan.gpus is None and plan.instance_type == "local_gpu" else plan.gpus
-        return local.start(dataclasses.replace(plan, image=_ready_image(plan), gpus=gpus), __name__)
+        plan = dataclasses.replace(plan, gpus=gpus)
+        return local.start(dataclasses.replace(plan, image=_ready_image(plan)), __name__)
 
 
 def _ready_image(plan: JobPlan) -> str:
@@ -36,9 +37,9 @@ def _ready_image(plan: JobPlan) -> str:
             pull_if_missing(client, plan.image)
             return plan.image
         # Our images are in no registry, so one of that name there would be a stranger's.
-        framework = find_framework(str(plan.framework))
+        framework = plan.own_image(cuda=bool(parse_gpus(plan.gpus)))
         if not has_image(client, framework.tag):
-            say(f"Building {framework.tag}, as `tensortap build {framework.name}` does. This takes minutes, once.")
+            say(f"Building {framework.tag}, as `{framework.build_command}` does. This takes minutes, once.")
             build_image(framework, say)
         return framework.tag
 
@@ -60,6 +61,7 @@ def _run(plan: JobPlan, layout: Layout, signals: Signals, board: str | None) -> 
         mounts={},
         variables=staging.variables(plan),
         aws=any(is_s3(path or "") for path in (plan.trial, plan.output, *plan.channels.values())),
+        read_only=frozenset(map(str, staging.local_channels(plan, Layout()))),
         gpus=plan.gpus,
         shm_size=plan.shm_size,
     )

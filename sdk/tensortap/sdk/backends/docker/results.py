@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import filecmp
+import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
 
 from tensortap.containers.contract.layout import Layout
+from tensortap.containers.messages import say
 from tensortap.containers.supervisor.signals import describe_exit
 from tensortap.core.format.markers import END_STATUSES
 
@@ -25,10 +28,12 @@ def gather(layouts: Mapping[str, Layout], codes: Mapping[str, int]) -> int:
     for host in layouts.keys() - {decides}:
         for status in END_STATUSES:
             layouts[host].verdict(status).unlink(missing_ok=True)
-    first, *others = layouts.values()
-    for other in others:
-        _move_into(other.model, first.model)
-        _move_into(other.output, first.output)
+    (_, first), *others = layouts.items()
+    for host, other in others:
+        renamed = [*_move_into(other.model, first.model, host), *_move_into(other.output, first.output, host)]
+        if renamed:
+            listed = ", ".join(str(path.relative_to(first.root)) for path in renamed)
+            say(f"{host} saved other files under the names of an earlier host's. They are kept as {listed}.")
     return codes[decides]
 
 
@@ -38,11 +43,23 @@ def _status(layout: Layout, code: int) -> str:
     return "failed" if code else "completed"
 
 
-def _move_into(source: Path, target: Path) -> None:
-    """Merges one folder into another. Of two files with one name, the target's stays."""
-    for path in source.iterdir():
+def _move_into(source: Path, target: Path, host: str) -> list[Path]:
+    """Merges one folder into another. Returns the files that got the host in their name, as theirs was taken."""
+    renamed = []
+    for path in sorted(source.iterdir()):
         place = target / path.name
-        if not (place.exists() or place.is_symlink()):
+        if not os.path.lexists(place):
             path.rename(place)
         elif path.is_dir() and place.is_dir() and not (path.is_symlink() or place.is_symlink()):
-            _move_into(path, place)
+            renamed += _move_into(path, place, host)
+        elif not _is_same(path, place):
+            while os.path.lexists(place):
+                place = place.with_name(f"{place.stem}.{host}{place.suffix}")
+            renamed.append(path.rename(place))
+    return renamed
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    if one.is_symlink() or other.is_symlink():
+        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
+    return filecmp.cmp(one, other, shallow=False)

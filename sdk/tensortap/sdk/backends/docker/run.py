@@ -34,7 +34,10 @@ def run_containers(specs: Sequence[ContainerSpec], signals: Signals) -> dict[str
         common, network = shared_settings(client, specs, stack)
         running = {}
         for spec in specs:
-            mounts = [Mount(inside, outside, type="bind") for inside, outside in spec.mounts.items()]
+            mounts = [
+                Mount(inside, outside, type="bind", read_only=inside in spec.read_only)
+                for inside, outside in spec.mounts.items()
+            ]
             settings = {**common, "hostname": spec.host, "mounts": [*common["mounts"], *mounts]}
             container = client.containers.create(spec.image, spec.arguments, **settings)
             stack.callback(remove, container, force=True, v=True)

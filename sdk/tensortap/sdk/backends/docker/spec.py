@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -36,6 +37,7 @@ class ContainerSpec:
     Attributes:
         program: Replaces the image's entry point, unless it is None.
         mounts: The host's path for each path in the container.
+        read_only: The paths in the container, among `mounts`, that it cannot write to.
         aws: Whether the container gets this user's AWS credentials, region and endpoint.
         loopback: The URLs on this machine's loopback that it must reach, besides that endpoint.
     """
@@ -46,6 +48,7 @@ class ContainerSpec:
     arguments: list[str]
     mounts: Mapping[str, str]
     variables: Mapping[str, str] = field(default_factory=dict)
+    read_only: frozenset[str] = frozenset()
     folder: str | None = None
     aws: bool = False
     stdin: bool = False
@@ -67,9 +70,17 @@ class ContainerSpec:
         )
 
 
+def is_rootless(client: docker.DockerClient) -> bool:
+    return any("rootless" in option for option in client.info().get("SecurityOptions") or ())
+
+
+def is_in_virtual_machine(client: docker.DockerClient) -> bool:
+    return sys.platform != "linux" or "Docker Desktop" in client.info().get("OperatingSystem", "")
+
+
 def calling_user(client: docker.DockerClient) -> dict[str, Any]:
     """A rootless engine already maps the container's root to the calling user."""
-    if any("rootless" in option for option in client.info().get("SecurityOptions") or ()):
+    if is_rootless(client):
         return {"user": "0:0"}
     return {"user": f"{os.getuid()}:{os.getgid()}", "group_add": [str(group) for group in os.getgroups()]}
 
@@ -99,19 +110,21 @@ def shared_settings(
         variables |= stack.enter_context(credentials.aws_variables(mounted(credentials.INSIDE)))
     variables |= spec.variables
     endpoints = {name: variables[name] for name in _ENDPOINTS if is_loopback(variables.get(name, ""))}
-    on_desktop = bool(endpoints or spec.loopback) and "Docker Desktop" in client.info().get("OperatingSystem", "")
-    if on_desktop:
-        variables |= {name: _on_desktop(url) for name, url in endpoints.items()}
-    loopback = [*spec.loopback, *(() if on_desktop else endpoints.values())]
-    joining = {}
+    loopback = [*spec.loopback, *endpoints.values()]
+    joining: dict[str, Any] = {}
+    if loopback and is_in_virtual_machine(client):
+        relay.point_to_machine(loopback, mounted(str(relay.INSIDE)))
+        if spec.program is None:  # the image's own entry point may not start the relay
+            variables |= {name: _on_machine(url) for name, url in endpoints.items()}
+    elif loopback and (len(specs) > 1 or is_rootless(client)):  # a rootless engine's "host" network is not ours
+        stack.enter_context(relay.serve_loopback(loopback, mounted(str(relay.INSIDE))))
+    elif loopback:
+        joining = {"network_mode": "host", "extra_hosts": {HOST: "127.0.0.1"}}
     if len(specs) > 1:
         name = re.sub(r"[^\w.-]", "-", f"tensortap-{spec.name}-{os.urandom(4).hex()}")
         network = client.networks.create(name, labels={LABEL: spec.name})
         joining = {"network": name}
         stack.callback(remove, network)
-        if loopback and not on_desktop:
-            stack.enter_context(relay.serve_loopback(loopback, mounted(str(relay.INSIDE))))
-    shared = {"network_mode": "host", "extra_hosts": {HOST: "127.0.0.1"}} if loopback else {}
     gpus = parse_gpus(spec.gpus)
     which: dict[str, Any] = {"device_ids": gpus} if isinstance(gpus, list) else {"count": gpus}
     settings = {
@@ -127,9 +140,9 @@ def shared_settings(
         "shm_size": parse_shm_size(spec.shm_size),
         "device_requests": [DeviceRequest(capabilities=[["gpu"]], **which)] if gpus else None,
     }
-    return {**settings, **calling_user(client), **(joining or shared)}, network
+    return {**settings, **calling_user(client), **joining}, network
 
 
-def _on_desktop(url: str) -> str:
+def _on_machine(url: str) -> str:
     parts = urlsplit(url)
-    return parts._replace(netloc="host.docker.internal" + (f":{parts.port}" if parts.port else "")).geturl()
+    return parts._replace(netloc=relay.MACHINE + (f":{parts.port}" if parts.port else "")).geturl()
