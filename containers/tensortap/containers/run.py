@@ -80,7 +80,7 @@ def supervise(plan: RunPlan) -> RunResult:
 
         command = Command(_name(plan.command, hosts), arguments, _variables(arguments[0], Path(scratch, "site")))
         recording = _start_recording(plan, hosts)
-        if len(arguments) > len(plan.command) and not _is_own_python(arguments[0]):
+        if len(arguments) > len(plan.command) and _is_python(arguments[0]) and arguments[0] != sys.executable:
             say(f"Running {command.name} with {arguments[0]}")
         rule_results = Path(scratch, "rules.json")
         notices = _share_rules(recording, hosts, rule_results, is_interrupted)
@@ -118,15 +118,14 @@ def _name(command: Sequence[str], hosts: Hosts) -> str:
     return f"{name} (task {hosts.rank}, on {socket.gethostname()})" if hosts.several else name
 
 
-def _is_own_python(program: str) -> bool:
-    folder, name = os.path.split(program)
-    return folder == os.path.dirname(sys.executable) and name.startswith("python")
+def _is_python(program: str) -> bool:
+    return os.path.basename(program).startswith("python")
 
 
 def _variables(program: str, kit: Path) -> dict[str, str]:
     """Any program but our own interpreter may start a Python that lacks tensortap, so it gets a kit on PYTHONPATH."""
     variables = script_variables()
-    if not _is_own_python(program):
+    if not (_is_python(program) and os.path.dirname(program) == os.path.dirname(sys.executable)):
         kit.mkdir()
         link_kit(kit)
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(kit), variables.get("PYTHONPATH"))))

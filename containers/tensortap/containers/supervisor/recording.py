@@ -13,6 +13,7 @@ from typing import Any
 from tensortap.containers.cluster import OtherHosts, wait_until
 from tensortap.containers.contract.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
+from tensortap.containers.supervisor.failures import is_lost_peer
 from tensortap.core import environment
 from tensortap.core.config import parse_config
 from tensortap.core.config.parser import RULE_COLLECTIONS
@@ -115,6 +116,9 @@ class Recording:
     def end(self, status: str, reason: str, exit_code: int, give_up: Callable[[], bool], detail: str = "") -> None:
         if status != "completed":
             self._patience = _SHORT_WAIT_SECONDS
+        if status == "failed" and is_lost_peer(reason):
+            # A trial fails with the words of the first host that does, which should be the one to blame.
+            wait_until(lambda: self.others.have_ended() or self.others.include_a_failure(), self._patience, give_up)
         facts = {"exit_code": exit_code, **({"detail": detail} if detail else {})}
         self._write(lambda: self._markers.end(status, reason, **facts))
         shutil.rmtree(self._config.parent, ignore_errors=True)

@@ -15,6 +15,8 @@ from tensortap.injector.recording.readings import Step
 from tensortap.injector.recording.shedding import drop_statistics, drop_values
 
 FLUSH_SECONDS = 2.0
+#: Each flush of a trial on S3 is a request that costs money. With the upload, a kill still loses at most 5 s.
+_SLOWER_FOR_S3 = 2
 #: How long training waits for a writer that makes no progress, before it drops values instead.
 PATIENCE_SECONDS = 60.0
 _DRAIN_SECONDS = 0.5
@@ -121,20 +123,22 @@ class Writer:
     def _run(self) -> None:
         self._output.open()
         flushed = time.monotonic()
+        slower = 1  # so that the first steps show early
         reported = dict.fromkeys(self._dropped, 0)
         while (ending := self._ending) is None or self._queue:
             if self._queue:
                 self._write(*self._queue.popleft())
             else:
                 with suppress(Empty):
-                    until_flush = flushed + FLUSH_SECONDS - time.monotonic()
+                    until_flush = flushed + slower * FLUSH_SECONDS - time.monotonic()
                     self._wake.get(timeout=until_flush if 0 < until_flush < _DRAIN_SECONDS else _DRAIN_SECONDS)
             if self._dropped != reported:
                 self._report_dropped(reported)
             if not self._queue:
                 self._output.measure()
-            if time.monotonic() - flushed >= FLUSH_SECONDS:
+            if time.monotonic() - flushed >= slower * FLUSH_SECONDS:
                 flushed = time.monotonic()
+                slower = _SLOWER_FOR_S3 if self._output.goes_to_s3 else 1
                 self._output.measure()
                 self._output.flush()
         self._output.close(*ending)
