@@ -51,6 +51,7 @@ def build(monkeypatch):
     built = set()
 
     def build_image(framework, show, tag, **options):
+        assert options["platform"] == "linux/amd64"  # whatever this engine is for
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as tar:
             tar.addfile(tarfile.TarInfo("file"))

@@ -1,11 +1,10 @@
-"""Both versions launch our image: in their local mode, and on a stand-in for SageMaker that plays their request."""
+"""Both versions launch our image in their local mode, and one without tensortap on a stand-in for SageMaker."""
 
 import ipaddress
 import json
 import os
 import socket
 import subprocess
-import threading
 from contextlib import ExitStack, suppress
 from functools import partial
 from urllib.parse import urlsplit
@@ -25,7 +24,7 @@ from tests.docs.pages import Page
 from tests.official.conftest import SCRIPTS, extra_of, quiet_sdk
 from tests.official.scripts.source.train import train
 from tests.support import CACHE, missing
-from tests.support.images import built_image
+from tests.support.images import built_image, image_without_tensortap
 from tests.support.offline import BUCKET, SOURCE, has_route_out, program
 from tests.support.once import once
 from tests.support.platform import Platform, moto_server
@@ -55,10 +54,8 @@ def launch_all(version, monkeypatch, folder):
         boto3.session.Session().client("s3").create_bucket(Bucket=BUCKET.removeprefix("s3://"))
         platform = Platform(stack.enter_context(moto_server(folder)), folder / "platform")
         stack.callback(platform.close)
-        platform.image, done = image, threading.Event()
-        stack.callback(done.set)
-        if version == "v3":
-            threading.Thread(target=kill_when_stopped, args=(platform, done), daemon=True).start()
+        platform.image = image_without_tensortap()
+        platform.restarts_spot_jobs = True
 
         instead = {"s3://bucket": BUCKET, '"src"': "SOURCE"}
         page = Page("docs/sagemaker-sdk.md", instead=instead, left_out={"pip ": "The Makefile installs it."})
@@ -93,16 +90,6 @@ def launch_all(version, monkeypatch, folder):
         if result.returncode == 0:
             download(BUCKET, folder / "s3")
     return result
-
-
-def kill_when_stopped(platform, done):
-    """As SageMaker does after two minutes, since ModelTrainer's shell takes no notice of SIGTERM."""
-    while not done.wait(0.2):
-        for name in [name for name, job in list(platform.jobs.items()) if job.stopping.is_set()]:
-            with connect() as client, suppress(APIError):
-                mounting = {"volume": str(platform.folder / name / "algo-1")}
-                for container in client.containers.list(filters=mounting, ignore_removed=True):
-                    container.kill()
 
 
 def remove_leftovers(client, folder):
@@ -150,8 +137,30 @@ def test_a_local_stop_runs_the_scripts_handler_and_loses_nothing(run):
 
 
 def test_the_request_asks_nothing_of_the_debugger_service(run):
-    (request,) = json.loads((run.folder / "requests.json").read_text())
+    request = json.loads((run.folder / "requests.json").read_text())[0]
     assert not {"DebugHookConfig", "DebugRuleConfigurations"} & request.keys()
+    assert "/pytorch-training:2.6" in request["AlgorithmSpecification"]["TrainingImage"]
+
+
+def test_the_launch_ends_with_the_verdict(run):
+    for job in ("stopped", "on SageMaker"):
+        before, found, _ = run.log.partition(f"See the trial with: tensortap show {run[job]['trial']}")
+        assert found
+        assert "ERROR non_finite at step 3" in before.rpartition(f"is {run[job]['trial']}")[2]
+
+
+@only_v2
+def test_a_job_that_would_not_be_recorded_is_refused(run):
+    assert "has the Python py39" in run["old Python"]
+    assert "asks for MPI" in run["MPI"]
+
+
+@only_v3
+def test_each_start_of_a_spot_job_is_an_attempt(run):
+    attempts = [run.trial(run["spot"]["trial"], attempt) for attempt in (0, 1)]
+    assert [(one.attempts, one.workers(), one.step_count(modes.TRAIN)) for one in attempts] == [
+        (2, ["worker_0"], 6)
+    ] * 2
 
 
 def test_a_failure_is_raised_and_the_trial_has_its_cause(run):
@@ -162,7 +171,7 @@ def test_a_failure_is_raised_and_the_trial_has_its_cause(run):
 
 
 @only_v3
-def test_the_client_says_how_a_killed_script_ended(run):
+def test_the_trial_says_how_a_killed_script_ended(run):
     trial = run.trial(run["killed"]["trial"])
     assert trial.status == "failed"
     assert "SIGKILL" in trial.status_reason

@@ -9,10 +9,12 @@ import pytest
 
 from tensortap.containers.images.engine import EngineError
 from tensortap.core.errors import ConfigError
-from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, PyTorch
+from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, PyTorch, TensorFlow, TrainingInput
 from tensortap.sdk.backends import BACKENDS
 from tests.support.cli import tensortap, write_script
 from tests.support.jobs import leftovers
+
+BOTH_DISTRIBUTIONS = ("torch_distributed", "multi_worker_mirrored_strategy")
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +37,13 @@ def _script(workspace) -> None:
         ({"instance_count": 2}, "one host"),
         ({"hyperparameter": {"a": 1}}, "Did you mean 'hyperparameters'?"),
         ({"enable_network_isolation": True}, "does not support the argument 'enable_network_isolation'"),
+        ({"git_config": {"repo": "mine"}}, "Clone it, and give its folder as source_dir"),
+        ({"metric_definitions": [{"Name": "loss", "Regex": "loss"}]}, "has no group"),
+        ({"metric_definitions": [{"Name": "loss", "Regex": "loss=("}]}, "is not one of Python's"),
+        ({"metric_definitions": {"loss": "loss=(.+)"}}, "Give a list"),
+        ({"sagemaker_session": "default"}, "Give a Session"),
+        ({"distribution": {name: {"enabled": True} for name in BOTH_DISTRIBUTIONS}}, "Keep one"),
+        ({"instance_type": "local", "framework_version": 2.6}, "no image for framework_version=2.6"),
         ({"arguments": "--flag"}, "Give a list"),
         ({"hyperparameters": ["--flag"]}, "must be a dict"),
         ({"max_run": 0}, "above 0"),
@@ -65,6 +74,8 @@ def test_a_bad_argument_is_named(workspace, options, message) -> None:
         ({"inputs": "absent"}, "absent does not exist"),
         ({"inputs": {"../up": "."}}, "cannot name a channel"),
         ({"inputs": ["."]}, "is not a path"),
+        ({"inputs": TrainingInput(".", input_mode="Pipe")}, "uses Pipe mode, which only SageMaker has"),
+        ({"inputs": TrainingInput("train.py", s3_data_type="ManifestFile")}, "uses a manifest"),
         ({"job_name": "../up"}, "letters, digits and hyphens"),
         ({"experiment_config": {"a": 1}}, "does not support"),
     ],
@@ -99,6 +110,16 @@ def test_a_plain_estimator_needs_an_image_for_docker() -> None:
 def test_another_version_in_this_environment_is_pointed_out(capfd) -> None:
     PyTorch("train.py", framework_version="1.13").fit()
     assert "framework_version is '1.13', but the job runs in this environment" in capfd.readouterr().err
+
+
+def test_a_framework_is_found_under_another_distributions_name(capfd, monkeypatch) -> None:
+    write_script("site/tensorflow_cpu-2.19.1.dist-info/METADATA", "Name: tensorflow_cpu\nVersion: 2.19.1")
+    write_script("site/tensorflow_cpu-2.19.1.dist-info/top_level.txt", "tensorflow")
+    monkeypatch.syspath_prepend("site")
+    for version in ("2.19", "2.18"):
+        TensorFlow("train.py", framework_version=version, debugger_hook_config=False).fit()
+    (line,) = (line for line in capfd.readouterr().err.splitlines() if "framework_version" in line)
+    assert line.endswith("'2.18', but the job runs in this environment, which has tensorflow 2.19.1.")
 
 
 def test_with_no_engine_the_process_back_end_is_named(workspace, monkeypatch) -> None:

@@ -8,13 +8,14 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 
 import boto3
 import pytest
 
 from tensortap.containers.supervisor.rules.webhook_variables import with_webhooks
 from tensortap.core.config.rules import rules_of
-from tensortap.core.errors import ConfigError, TensortapError
+from tensortap.core.errors import ConfigError, TensortapError, TrialNotFound
 from tensortap.core.stores import open_store
 from tensortap.sdk import (
     CollectionConfig,
@@ -24,8 +25,11 @@ from tensortap.sdk import (
     PyTorch,
     Rule,
     TensorBoardOutputConfig,
+    TrainingInput,
+    get_execution_role,
     rule_configs,
 )
+from tensortap.trials import create_trial
 from tests.support.cli import write_script
 from tests.support.jobs import TORCHRUN, archive, leftovers
 from tests.support.platform import ACCOUNT, REGISTRY, ROLE
@@ -133,14 +137,19 @@ def test_the_role_the_image_and_the_bucket_have_defaults(make, platform, monkeyp
     session = boto3.Session(region_name="eu-west-1")
     arn = platform.client("iam").create_role(RoleName="Mine", Path="/a/", AssumeRolePolicyDocument="{}")["Role"]["Arn"]
     estimator = make(image_uri=None, output_path=None, role="Mine", sagemaker_session=session)
-    with pytest.raises(ConfigError, match="tensortap build pytorch --push"):
+    with pytest.raises(ConfigError, match=r"tensortap build pytorch --cuda --push.*pip install sagemaker-core"):
         estimator.fit()
     ecr, manifest = session.client("ecr"), {"mediaType": "application/vnd.docker.distribution.manifest.v2+json"}
     ecr.create_repository(repositoryName="tensortap-pytorch")
     ecr.put_image(repositoryName="tensortap-pytorch", imageTag="0.1.0", imageManifest=json.dumps(manifest))
+    with pytest.raises(ConfigError, match="--cuda"):  # the image for the CPU will not do for this instance
+        estimator.fit()
+    cpu = make(image_uri=None, instance_type="ml.m5.large", sagemaker_session=session).training_image_uri()
+    assert cpu == f"{ACCOUNT}.dkr.ecr.eu-west-1.amazonaws.com/tensortap-pytorch:0.1.0"
+    ecr.put_image(repositoryName="tensortap-pytorch", imageTag="0.1.0-cuda", imageManifest=json.dumps(manifest))
     estimator.fit(wait=False)
     image = platform.request["AlgorithmSpecification"]["TrainingImage"]
-    assert image == f"{ACCOUNT}.dkr.ecr.eu-west-1.amazonaws.com/tensortap-pytorch:0.1.0"
+    assert image == f"{cpu}-cuda"
     assert platform.request["RoleArn"] == arn
     assert estimator.model_data.startswith(f"s3://sagemaker-eu-west-1-{ACCOUNT}/train-")
 
@@ -155,6 +164,10 @@ def test_what_sagemaker_would_refuse_is_refused_before_any_upload(make, platform
         ({"tags": {"a": "b,c"}}, "tags[0].Value does not have the form"),
         ({"tags": [{"Name": "a"}]}, 'Missing required parameter in Tags[0]: "Key"'),
         ({"instance_type": "ml.g5.xlrage"}, "Did you mean 'ml.g5.xlarge'?"),
+        ({"image_uri": None, "instance_type": "ml.trn1.2xlarge"}, "no default image for ml.trn1.2xlarge"),
+        ({"image_uri": f"{REGISTRY}/pytorch-training:1.13-gpu-py39"}, "has the Python py39"),
+        ({"max_retry_attempts": 31}, "max_retry_attempts.MaximumRetryAttempts is 31, and the limit is 30"),
+        ({"fit": {"inputs": TrainingInput(s3_bucket, "Sharded")}}, "'Sharded', which it does not know"),
         ({"volume_size": "big"}, "VolumeSizeInGB"),
         ({"role": "arn:aws:iam::1:user/me"}, "arn:aws:iam::ACCOUNT:role/NAME"),
         ({"subnets": ["subnet-1"]}, "both subnets and security_group_ids"),
@@ -229,6 +242,9 @@ def test_endings_that_only_the_platform_knows_are_explained(make, platform, caps
     theirs.end("Failed", FailureReason="AlgorithmError: , exit code: 137")
     with pytest.raises(JobFailed, match="SIGKILL"):
         job.wait()
+    theirs.end("Deleting")
+    with pytest.raises(JobFailed, match="deleting the job"):
+        job.wait()
 
 
 def test_an_attached_job_can_be_read_stopped_and_run_again(make, platform, s3_bucket) -> None:
@@ -237,6 +253,10 @@ def test_an_attached_job_can_be_read_stopped_and_run_again(make, platform, s3_bu
         arguments=["--flag"],
         environment={"A": "1"},
         distribution=TORCHRUN,
+        tags={"team": "vision"},
+        max_retry_attempts=2,
+        model_uri=f"{s3_bucket}/model.tar.gz",
+        metric_definitions=[{"Name": "loss", "Regex": "loss=(.+)"}],
         debugger_hook_config=DebuggerHookConfig(f"{s3_bucket}/runs", None, {"save_interval": 5}),
         rules=[Rule.sagemaker(rule_configs.dead_relu())],
         tensorboard_output_config=TensorBoardOutputConfig(f"{s3_bucket}/boards", "/board"),
@@ -253,7 +273,6 @@ def test_an_attached_job_can_be_read_stopped_and_run_again(make, platform, s3_bu
 
     again, _ = started(attached, platform, f"{s3_bucket}/data")
     request = json.loads(json.dumps(platform.request).replace(again.name, job.name))
-    request["AlgorithmSpecification"].pop("MetricDefinitions")  # moto makes one up
     assert request == theirs.request
     with pytest.raises(ConfigError, match="has no job 'absent' in us-east-1"):
         Estimator.attach("absent")
@@ -291,3 +310,51 @@ def test_a_webhook_reaches_the_job_in_no_stored_object(make, platform, s3_bucket
     (config,) = (json.loads(data) for key, data in stored.items() if key.endswith("debughookconfig.json"))
     assert rules_of(with_webhooks(config, sent.request["Environment"]))[0].webhooks == (url,)
     assert PyTorch.attach(job.name).latest_training_job._plan.rules[0].webhooks == (url,)
+
+
+@pytest.mark.parametrize(
+    ("members", "setting"),
+    [
+        ({"EnableNetworkIsolation": True}, "network isolation"),
+        ({"HyperParameters": {"sagemaker_mpi_enabled": "true"}}, "workers for MPI"),
+        (
+            {"AlgorithmSpecification": {"TrainingImage": IMAGE, "ContainerEntrypoint": ["bash"]}},
+            "entry point of its own",
+        ),
+        ({"ResourceConfig": None, "StoppingCondition": None}, "no single instance type"),
+    ],
+)
+def test_a_job_that_we_cannot_repeat_can_be_followed_but_not_fitted(make, platform, members, setting) -> None:
+    job, theirs = started(make(), platform)
+    theirs.state |= members
+    attached = Estimator.attach(job.name)
+    assert attached.latest_training_job.describe()["TrainingJobStatus"] == "InProgress"
+    with pytest.raises(ConfigError, match=setting):
+        attached.fit()
+    assert len(platform.jobs) == 1
+
+
+def test_an_uncompressed_model_is_a_folder(make, platform, s3_bucket) -> None:
+    job, theirs = started(make(disable_output_compression=True), platform)
+    assert theirs.request["OutputDataConfig"]["CompressionType"] == "NONE"
+    assert Estimator.attach(job.name).model_data == f"{s3_bucket}/out/{job.name}/output/model/"
+
+
+def test_a_reader_waits_for_the_trial_only_while_its_job_may_start_one(make, platform) -> None:
+    estimator = make()
+    _, theirs = started(estimator, platform)
+    path = estimator.latest_job_debugger_artifacts_path()
+    with pytest.raises(TrialNotFound, match=r"after 0\.3 s"):
+        create_trial(path, timeout=0.3)
+    threading.Timer(0.5, theirs.end, ["Failed"]).start()
+    with pytest.raises(TrialNotFound, match="its job ended without one"):
+        create_trial(path)
+
+
+def test_the_execution_role_is_the_one_that_we_run_as(platform, capsys) -> None:
+    assert get_execution_role() is None
+    assert "is not a role" in capsys.readouterr().err
+    role = platform.client("iam").create_role(RoleName="Notebook", Path="/team/", AssumeRolePolicyDocument="{}")["Role"]
+    keys = platform.client("sts").assume_role(RoleArn=role["Arn"], RoleSessionName="one")["Credentials"]
+    session = boto3.Session(keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"])
+    assert get_execution_role(session) == f"arn:aws:iam::{ACCOUNT}:role/team/Notebook"

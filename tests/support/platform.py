@@ -6,6 +6,7 @@ import http.client
 import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -70,6 +71,8 @@ class Platform(ThreadingHTTPServer):
     Attributes:
         image: The local image that requests are played in. With none, a job runs until the test ends it.
         plain_train: Whether the image is started with just `train`, whatever entry point the request names.
+        restarts_spot_jobs: Whether a spot job's request is played twice, each time on a new instance.
+        caller: The ARN that STS gives as the caller's identity, if not that of moto's user.
         faults: For an operation, the error codes of its next calls. "Lost" loses the answer of a call that worked.
         changes: For an operation, what to do to moto's answer.
     """
@@ -79,6 +82,8 @@ class Platform(ThreadingHTTPServer):
         self.moto_port, self.folder, self.url = moto_port, folder, f"http://127.0.0.1:{self.server_port}"
         self.image, self.plain_train = None, False
         self.jobs, self.calls, self.faults, self.changes = {}, Counter(), {}, {}
+        self.restarts_spot_jobs = False
+        self.caller = None
         self._players = []
         self.logs = self.client("logs")
         with suppress(self.logs.exceptions.ResourceAlreadyExistsException):
@@ -121,6 +126,9 @@ class Platform(ThreadingHTTPServer):
 
     def _play(self, job: Job) -> None:
         try:
+            if job.request.get("EnableManagedSpotTraining") and self.restarts_spot_jobs:
+                _Play(self, job).run()
+                (self.folder / job.request["TrainingJobName"]).rename(self.folder / f"lost-{os.urandom(4).hex()}")
             status, state = _Play(self, job).run()
         except Exception:
             status, state = "Failed", {"FailureReason": f"The stand-in failed: {traceback.format_exc()}"}
@@ -153,8 +161,11 @@ class _Handler(BaseHTTPRequestHandler):
         if status == 200 and operation == "CreateTrainingJob":
             platform.start(request)
         if status == 200 and operation == "DescribeTrainingJob" and job:
-            forgotten = {"Environment": job.request.get("Environment", {})}
-            answer = {**json.loads(answer), **forgotten, **job.state}
+            # moto forgets some of the request, and makes up some of the rest.
+            members = {**json.loads(answer), **job.request, **job.state}
+            answer = {name: value for name, value in members.items() if value is not None}
+        if platform.caller and b"Action=GetCallerIdentity" in body:
+            answer = re.sub(rb"<Arn>.*</Arn>", f"<Arn>{platform.caller}</Arn>".encode(), answer)
         if operation in platform.changes:
             answer = platform.changes[operation](json.loads(answer))
         return self._answer(503, {}) if fault else self._answer(status, answer)
@@ -288,3 +299,17 @@ class _Play:
         for uri, data in files.items():
             bucket, _, key = uri.removeprefix("s3://").partition("/")
             self._s3.put_object(Bucket=bucket, Key=key, Body=data)
+
+
+def _main(*command: str) -> int:
+    """Runs a command beside a platform on which no job ever ends, and leaves the requests in requests.json."""
+    with moto_server(Path.cwd()) as port:
+        os.environ["AWS_ENDPOINT_URL_S3"] = os.environ["AWS_ENDPOINT_URL"]
+        platform = Platform(port, Path("platform"))
+        code = subprocess.call(command, env={**os.environ, "AWS_ENDPOINT_URL": platform.url})
+        Path("requests.json").write_text(json.dumps({name: job.request for name, job in platform.jobs.items()}))
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))

@@ -1,6 +1,6 @@
 from tensortap.injector.hooks import CollectionKeys, ReductionConfig, SaveConfig, SaveConfigMode, modes
 from tensortap.injector.hooks.pytorch import Collection, Hook, del_hook, get_hook, set_hook
-from tensortap.trials import create_trial
+from tensortap.trials.trial import create_started_trial as create_trial
 
 __all__ = [
     "Collection",

@@ -8,7 +8,7 @@ from tensortap.injector.hooks.tensorflow import (
     get_hook,
     set_hook,
 )
-from tensortap.trials import create_trial
+from tensortap.trials.trial import create_started_trial as create_trial
 
 __all__ = [
     "Collection",

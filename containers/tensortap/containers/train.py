@@ -37,6 +37,8 @@ from tensortap.core.secrets import Secrets
 
 #: As the command of `train`: AWS's training toolkit if the image has it, and else the script itself.
 TOOLKIT = "--toolkit"
+#: A hyperparameter with the commit of the code, whose copy in the job has no repository.
+GIT_STATE = "tensortap_git"
 _TOOLKIT_PACKAGE = "sagemaker_training"
 #: The hyperparameters that ask for a way of starting workers that only AWS's toolkit has, with what they ask for.
 MPI_DISTRIBUTIONS = {
@@ -113,7 +115,7 @@ def _run(
 ) -> JobOutcome:
     job_name = given.text(names.JOB_NAME) or os.environ.get("TRAINING_JOB_NAME", "")
     hosts = Hosts.of(layout)
-    if sagemaker.is_on_sagemaker() and list(command) in ([], [TOOLKIT]):
+    if sagemaker.is_on_sagemaker() and list(command[:1]) in ([], [TOOLKIT]):
         instance_type = (layout.read_config(RESOURCES) or {}).get("current_instance_type", "")
         base = {**instance.nccl_variables(instance_type, hosts), **base, **instance.hostname_variables(hosts, scratch)}
         instance.await_hosts(hosts, give_up=lambda: not STOPPING.isdisjoint(tuple(signals)))
@@ -136,7 +138,7 @@ def _run(
 
 def _under_launcher(command: Sequence[str], given: Hyperparameters, variables: Mapping[str, str]) -> list[Command]:
     """Empty if there is no other launcher, and we start the script."""
-    if list(command) == [TOOLKIT]:
+    if list(command[:1]) == [TOOLKIT]:
         has_toolkit = importlib.util.find_spec(_TOOLKIT_PACKAGE) is not None
         command = [sys.executable, "-m", f"{_TOOLKIT_PACKAGE}.cli.train"] if has_toolkit else []
     if not command:
@@ -147,7 +149,7 @@ def _under_launcher(command: Sequence[str], given: Hyperparameters, variables: M
 
 def asked_distribution(given: Hyperparameters, kinds: Mapping[str, str]) -> str | None:
     """The first of `kinds` that the job asks for."""
-    return next((kind for name, kind in kinds.items() if given.text(name).lower() == "true"), None)
+    return next((kind for name, kind in kinds.items() if given.is_on(name)), None)
 
 
 def _commands(
@@ -170,6 +172,8 @@ def _commands(
 
     ours = sagemaker_variables(layout, given, hosts, program, job_name)
     variables = {**network_variables(hosts), **base, **ours, "PYTHONUNBUFFERED": "1"}
+    if GIT_STATE in given.all:
+        variables[environment.GIT] = given.text(GIT_STATE)
     programs = dict.fromkeys([os.path.dirname(python), os.path.dirname(sys.executable)])
     for name, folders in (("PATH", programs), ("PYTHONPATH", [str(code)])):
         variables[name] = os.pathsep.join(filter(None, [*folders, variables.get(name)]))

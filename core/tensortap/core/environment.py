@@ -11,6 +11,8 @@ USE_SMDEBUG = "USE_SMDEBUG"
 JOB = "TENSORTAP_JOB"
 #: Set by a supervisor to where its trial ends up, for messages: the script itself may see only a spool.
 SHOWN_PATH = "TENSORTAP_SHOWN_PATH"
+#: Set by `train` to the JSON of `git.git_state` for the code, whose copy in a job has no repository.
+GIT = "TENSORTAP_GIT"
 #: The KMS key under which objects are written to S3.
 KMS_KEY = "TENSORTAP_KMS_KEY"
 #: Set by a supervisor to a private file that lists the secrets of its command, which a worker may not be given.

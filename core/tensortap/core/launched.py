@@ -16,6 +16,6 @@ def is_expected(trial: str) -> bool:
     return trial in _jobs
 
 
-def may_begin(trial: str) -> bool:
-    """Whether a job that would write this trial is still running."""
-    return trial in _jobs and _jobs[trial]()
+def has_ended(trial: str) -> bool:
+    """Whether the job that writes this trial is known to have ended."""
+    return trial in _jobs and not _jobs[trial]()

@@ -8,6 +8,8 @@ from contextlib import suppress
 
 from tensortap.core.errors import ConfigError
 
+#: The member of a config that holds them.
+DEFINITIONS = "MetricDefinitions"
 _EXAMPLE = '[{"Name": "loss", "Regex": "loss: ([0-9.]+)"}]'
 
 

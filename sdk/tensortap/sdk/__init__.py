@@ -9,6 +9,7 @@ from tensortap.sdk.estimators.frameworks import MXNet, PyTorch, TensorFlow
 from tensortap.sdk.inputs import TrainingInput
 from tensortap.sdk.job import JobFailed, TrainingJob
 from tensortap.sdk.official import add_debugger
+from tensortap.sdk.recording import Recording, record
 from tensortap.sdk.session import Session, get_execution_role
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "MXNet",
     "ProfilerRule",
     "PyTorch",
+    "Recording",
     "Rule",
     "Session",
     "TensorBoardOutputConfig",
@@ -27,6 +29,7 @@ __all__ = [
     "TrainingJob",
     "add_debugger",
     "get_execution_role",
+    "record",
     "rule_configs",
 ]
 

@@ -100,8 +100,7 @@ def _channel_path(name: str, given: Location) -> str:
 
 def check_local_channels(plan: JobPlan) -> None:
     """Refuses the settings with which the script would find other data on this machine than on SageMaker."""
-    for name in {**plan.channels, **plan.channel_settings}:
-        settings = plan.channel_settings.get(name, {})
+    for name, settings in plan.channel_settings.items():
         source = settings.get("DataSource", {}).get("S3DataSource", {})
         asked = {
             "a file system of AWS": name not in plan.channels,

@@ -31,17 +31,15 @@ class RemoteSupervisor:
 
     Attributes:
         path: The trial.
-        live_path: Where the workers write it: `path`, or a spool that the caller uploads.
+        live_path: The same. The rules read it there.
         document: The workers' config, less its paths.
         secrets: What is scrubbed from the text that it records.
     """
 
-    def __init__(
-        self, document: Mapping[str, Any], path: str, job_name: str, secrets: Secrets, spool: str | None = None
-    ) -> None:
+    def __init__(self, document: Mapping[str, Any], path: str, job_name: str, secrets: Secrets) -> None:
         self.secrets = secrets
         self.path = path
-        self.live_path = spool or path
+        self.live_path = path
         self.job_name = job_name
         self.is_first_host = True
         self.rules = rules_of(document)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,10 +13,9 @@ from typing import TYPE_CHECKING
 from tensortap.containers.messages import say
 from tensortap.core.errors import StoreError
 from tensortap.core.stores import open_store
-from tensortap.core.terminal import printable
 
 if TYPE_CHECKING:
-    from tensortap.trials import Diagnosis, Finding, Trial
+    from tensortap.trials import Diagnosis, Trial
 
 _WIDEST = 120
 
@@ -46,6 +44,8 @@ def launch_verdicts(trial: Trial, diagnosis: Diagnosis) -> list[AttemptVerdict]:
 
 def verdict_lines(verdicts: Sequence[AttemptVerdict], width: int, with_skipped: bool = False) -> Iterator[str]:
     """The verdicts as text. If there are several, each gets a heading, and a last line sums them up."""
+    from tensortap.trials.verdict_display import finding_lines, skipped_lines, wrapped
+
     for number, verdict in enumerate(verdicts, 1):
         if len(verdicts) > 1:
             yield f"Attempt {verdict.trial.attempt} (model {number} of {len(verdicts)}):"
@@ -53,7 +53,7 @@ def verdict_lines(verdicts: Sequence[AttemptVerdict], width: int, with_skipped: 
         if with_skipped:
             yield from skipped_lines(verdict.diagnosis, width)
         if verdict.diagnosis.ok:
-            yield from _wrapped(verdict.diagnosis.outcome, "", width)
+            yield from wrapped(verdict.diagnosis.outcome, "", width)
         yield verdict.diagnosis.summary(verdict.trial.status)
     bad = [str(verdict.trial.attempt) for verdict in verdicts if not verdict.diagnosis.ok]
     if len(verdicts) > 1 and bad:
@@ -95,35 +95,3 @@ def say_job_verdict(location: str) -> None:
 def terminal_width(is_terminal: bool) -> int:
     """Lines that go to a pipe are not wrapped."""
     return max(min(shutil.get_terminal_size().columns, _WIDEST), 40) if is_terminal else sys.maxsize
-
-
-def finding_lines(diagnosis: Diagnosis, width: int) -> Iterator[str]:
-    for finding in diagnosis.findings:
-        yield from _wrapped(f"{finding.severity.upper()} {_heading(finding)}", "", width)
-        yield from _wrapped(finding.message, "  ", width)
-        for symptom in finding.evidence:
-            yield from _wrapped(f"Symptom: {symptom.message}", "  ", width)
-        if finding.fix:
-            yield from _wrapped(f"Fix: {finding.fix}", "  ", width)
-
-
-def skipped_lines(diagnosis: Diagnosis, width: int) -> Iterator[str]:
-    by_reason: dict[str, list[str]] = {}
-    for skipped in diagnosis.skipped:
-        by_reason.setdefault(skipped.reason, []).append(skipped.rule)
-    for reason, rules in by_reason.items():
-        yield from _wrapped(f"SKIPPED {', '.join(rules)}", "", width)
-        yield from _wrapped(reason, "  ", width)
-
-
-def _heading(finding: Finding) -> str:
-    step = "" if finding.step is None else f" at step {finding.step}"
-    return f"{finding.rule}{step}{f' in {finding.where}' if finding.where else ''}"
-
-
-def _wrapped(text: str, indent: str, width: int) -> list[str]:
-    """Names come from users' scripts, so control characters in them are shown and not obeyed."""
-    text = printable(str(text).replace("\n", " "))
-    return textwrap.wrap(
-        text, width, initial_indent=indent, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )

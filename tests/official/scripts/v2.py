@@ -1,7 +1,7 @@
 import os
 
 import sagemaker
-from launching import BUCKET, ENDLESS, IMAGE, OWN_RULE, ROLE, SOURCE, launch
+from launching import BUCKET, ENDLESS, IMAGE, OWN_RULE, ROLE, SOURCE, error_of, launch, note
 from sagemaker.debugger import CollectionConfig, DebuggerHookConfig, Rule, rule_configs
 from sagemaker.local import LocalSession
 from sagemaker.pytorch import PyTorch
@@ -22,7 +22,7 @@ STOP = [Rule.sagemaker(rule_configs.exploding_tensor(), actions=rule_configs.Act
 
 def pytorch(instance_type="local", session=local, **arguments):
     settings = {"role": ROLE, "instance_count": 1, "instance_type": instance_type, "sagemaker_session": session}
-    return PyTorch("train.py", source_dir=SOURCE, image_uri=IMAGE, **settings, **arguments)
+    return PyTorch("train.py", source_dir=SOURCE, **settings, **{"image_uri": IMAGE, **arguments})
 
 
 estimator = pytorch(output_path=f"file://{os.getcwd()}/out", debugger_hook_config=HOOK, rules=RULES)
@@ -42,6 +42,16 @@ launch("failed", lambda: estimator.fit(), add_debugger(estimator))
 
 # By default it asks for KMS, which this S3 server lacks.
 session = sagemaker.Session(settings=SessionSettings(encrypt_repacked_artifacts=False))
-estimator = pytorch("ml.m5.large", session, hyperparameters=ENDLESS, output_path=BUCKET, rules=STOP)
+on_aws = {"image_uri": None, "framework_version": "2.6", "py_version": "py312", "output_path": BUCKET}
+estimator = pytorch("ml.m5.large", session, hyperparameters=ENDLESS, rules=STOP, **on_aws)
 debugger = add_debugger(estimator)
 launch("on SageMaker", lambda: (estimator.fit(wait=False), debugger.wait(300)), debugger)
+
+estimator = pytorch("ml.m5.large", session, **{**on_aws, "framework_version": "1.13", "py_version": "py39"})
+add_debugger(estimator)
+note("old Python", error_of(estimator.fit))
+
+estimator = pytorch("ml.m5.large", session, distribution={"mpi": {"enabled": True}}, **on_aws)
+estimator.instance_count = 2
+add_debugger(estimator)
+note("MPI", error_of(estimator.fit))

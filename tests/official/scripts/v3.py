@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 from launching import BUCKET, ENDLESS, IMAGE, OWN_RULE, ROLE, SOURCE, error_of, launch, note
+from sagemaker.core import image_uris
 from sagemaker.core.debugger import CollectionConfig, DebuggerHookConfig, Rule, rule_configs
 from sagemaker.core.helper import session_helper
 from sagemaker.core.training.configs import Compute, InputData, OutputDataConfig, SourceCode
@@ -59,14 +60,23 @@ note(
 )
 
 session_helper.sts_regional_endpoint = lambda region: os.environ["AWS_ENDPOINT_URL"]  # it ignores that variable
-trainer = ModelTrainer(
-    training_image=IMAGE,
-    source_code=CODE,
-    role=ROLE,
-    base_job_name="far",
-    hyperparameters=ENDLESS,
-    sagemaker_session=session_helper.Session(default_bucket="offline"),
-    compute=Compute(instance_type="ml.m5.large", instance_count=1),
-    output_data_config=OutputDataConfig(s3_output_path=BUCKET),
-)
+
+
+def far(name, spot=None, **arguments):
+    return ModelTrainer(
+        training_image=image_uris.retrieve("pytorch", "us-east-1", "2.6", None, "ml.m5.large", image_scope="training"),
+        source_code=CODE,
+        role=ROLE,
+        base_job_name=name,
+        sagemaker_session=session_helper.Session(default_bucket="offline"),
+        compute=Compute(instance_type="ml.m5.large", instance_count=1, enable_managed_spot_training=spot),
+        output_data_config=OutputDataConfig(s3_output_path=BUCKET),
+        **arguments,
+    )
+
+
+trainer = far("far", hyperparameters=ENDLESS)
 launch("on SageMaker", lambda: trainer.train(logs=False), add_debugger(trainer, rules=STOP))
+
+trainer = far("spot", spot=True, hyperparameters={"steps": 6})
+launch("spot", lambda: trainer.train(logs=False), add_debugger(trainer))

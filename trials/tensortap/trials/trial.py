@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
+from tensortap.core import launched
 from tensortap.core.errors import (
     SMDebugNotImplementedError,
     TrialNotFound,
 )
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import is_s3, open_store, split_s3
-from tensortap.trials import display
+from tensortap.trials import display, waiting
 from tensortap.trials.analysis.stored import timeline_of
 from tensortap.trials.reader.index import Index, following
 from tensortap.trials.reader.tensor import TensorReader
@@ -33,16 +35,19 @@ def create_trial(
     output_dir: str | None = None,
     *,
     attempt: int = -1,
+    timeout: float | None = None,
     range_steps: StepRange | None = None,
     check: bool = False,
     index_mode: bool = True,
     cache: bool = False,
     parallel: bool = True,
 ) -> Trial:
-    """Opens the trial, ours or smdebug's, in a folder or at an s3:// path. Raises `TrialNotFound` at once if none is.
+    """Opens the trial, ours or smdebug's, in a folder or at an s3:// path. Raises `TrialNotFound` if none is.
 
     Args:
         attempt: Which of the runs into this path, or of a run's fresh models, from 0. By default, the latest.
+        timeout: The most seconds to wait for the trial to appear, and in `Trial.tensor` for its first step. By
+            default, half an hour for a job that this process has started or attached to, and else none.
         range_steps: Only the global steps in [start, end). Either may be None.
         output_dir, check, index_mode, cache, parallel: Accepted as in smdebug. Checksums, the index, the cache and
             threads are always used.
@@ -51,21 +56,40 @@ def create_trial(
         raise SMDebugNotImplementedError("tensortap reads tensors, not the profiler's output. Remove profiler=True.")
     text = os.fspath(path)
     text = text if os.path.exists(text) else text.strip()
+    store = open_store(text)
+    if timeout is None:
+        timeout = waiting.START_SECONDS if launched.is_expected(store.location) else 0
+    if timeout > 0:
+        waiting.await_trial(store, timeout)
+    trial: Trial
     if is_s3(text):
-        return S3Trial(name, *split_s3(text), range_steps, attempt=attempt)
-    return LocalTrial(name, text, range_steps, attempt=attempt)
+        trial = S3Trial(name, *split_s3(text), range_steps, attempt=attempt)
+    else:
+        trial = LocalTrial(name, text, range_steps, attempt=attempt)
+    trial._timeout = timeout
+    return trial
+
+
+@wraps(create_trial, assigned=())
+def create_started_trial(*args: Any, **kwargs: Any) -> Trial:
+    """smdebug's `create_trial`: as ours, but the wait for the first step is here, so that `tensor_names` lists some."""
+    trial = create_trial(*args, **kwargs)
+    trial._await_first_step()
+    return trial
 
 
 def has_training_ended(trial_prefix: str | os.PathLike[str]) -> bool:
     """Whether the run has ended. False also while there is no trial yet."""
     try:
-        return create_trial(trial_prefix).loaded_all_steps
+        return create_trial(trial_prefix, timeout=0).loaded_all_steps
     except TrialNotFound:
         return False
 
 
 class Trial(TrialReader):
     """All that one run recorded. Get one from `create_trial`."""
+
+    _timeout = 0.0
 
     def __repr__(self) -> str:
         return display.trial_repr(self)
@@ -74,8 +98,19 @@ class Trial(TrialReader):
         return display.trial_html(self)
 
     def tensor(self, tname: str) -> Tensor:
-        """The tensor of that name, even if it is not listed because only the health record has it."""
+        """The tensor of that name, even if it is not listed because only the health record has it.
+
+        In a job that has only just started, this waits for the first step: see `timeout` of `create_trial`.
+        """
+        if not self.has_tensor(tname):
+            self._await_first_step()
         return Tensor(tname, self._listing(tname))
+
+    def _await_first_step(self) -> None:
+        timeout = min(self._timeout, self._index.patience)
+        if timeout > 0 and self.dynamic_refresh:
+            whole = self.with_health_record()
+            waiting.wait_until(lambda: self.loaded_all_steps or bool(whole.steps()), timeout, "the job's first step")
 
     def to_pandas(
         self,

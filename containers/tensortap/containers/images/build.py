@@ -72,7 +72,8 @@ def build_image(
             ):
                 if "error" in event:
                     advice = _wheels_advice(framework) if wheels else "With no network, use --base and --wheels."
-                    raise EngineError("\n".join([*last_lines, f"The build failed: {event['error']}", advice]))
+                    failed = f"The build{f' for {platform}' if platform else ''} failed: {event['error']}"
+                    raise EngineError("\n".join([*last_lines, failed, advice]))
                 for line in filter(str.strip, event.get("stream", "").splitlines()):
                     last_lines.append(line)
                     show(line)

@@ -53,6 +53,6 @@ def _holds_model(plan: JobPlan) -> bool:
 def _distribution(given: names.Hyperparameters) -> dict[str, Any] | None:
     if uses_torchrun(given):
         return {"torch_distributed": {"enabled": True, "processes_per_host": given.all.get(names.PROCESSES)}}
-    if given.text(names.MULTI_WORKER_MIRRORED).lower() == "true":
+    if given.is_on(names.MULTI_WORKER_MIRRORED):
         return {"multi_worker_mirrored_strategy": {"enabled": True}}
     return None

@@ -8,8 +8,11 @@ from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar
 
 from tensortap.containers.contract import hyperparameters as names
+from tensortap.containers.train import GIT_STATE
 from tensortap.core.errors import ConfigError
-from tensortap.core.printed_metrics import MetricPatterns
+from tensortap.core.git import git_state
+from tensortap.core.printed_metrics import DEFINITIONS, MetricPatterns
+from tensortap.core.stores import is_s3
 from tensortap.sdk.backends import Backend, JobSettings, find_backend, find_job
 from tensortap.sdk.backends.cloud import ISOLATION_REASON, CloudSettings
 from tensortap.sdk.backends.docker.resources import parse_gpus, parse_shm_size
@@ -176,6 +179,10 @@ class Estimator:
         It ends by printing the verdict on the trial. Without `wait`, it returns, and the job outlives this process.
         """
         plan = self._plan(inputs, job_name)
+        if experiment_config and not self.instance_type.startswith("ml."):
+            raise ConfigError(
+                "fit() does not support experiment_config on this machine, as experiments are SageMaker's."
+            )
         if experiment_config:
             plan = replace(plan, cloud={**plan.cloud, "experiment_config": experiment_config})
         job = self._backend().start(plan)
@@ -322,6 +329,13 @@ class Estimator:
             ours[names.LOG_LEVEL] = self.container_log_level
         if self.arguments:
             ours[names.ARGUMENTS] = [str(argument) for argument in self.arguments]
+        if (
+            source
+            and not is_s3(source)
+            and (state := git_state(source if os.path.isdir(source) else os.path.dirname(source)))
+        ):
+            ours[GIT_STATE] = state
+        metrics = {DEFINITIONS: self.metric_definitions} if self.metric_definitions else {}
         return JobPlan(
             name=name,
             instance_type=self.instance_type,
@@ -337,7 +351,7 @@ class Estimator:
             channel_settings=channel_settings,
             output=f"{output}/{name}/output",
             trial=f"{locate(hook.s3_output_path or output)}/{name}/debug-output" if hook else None,
-            debug=debug_document(hook, rule_entries(self.rules)) if hook else None,
+            debug={**debug_document(hook, rule_entries(self.rules)), **metrics} if hook else None,
             container_trial=hook.container_local_output_path if hook else None,
             tensorboard=f"{locate(board.s3_output_path)}/{name}/tensorboard-output" if board else None,
             container_tensorboard=(board and board.container_local_output_path) or TENSORBOARD_IN_CONTAINER,

@@ -30,7 +30,7 @@ class Debugger:
         return self._latest().rule_statuses()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Waits for the job and its rules, after a launch with `wait=False`. Raises `TimeoutError`."""
+        """Waits for the job after a launch with `wait=False`, and prints the verdict. Raises `TimeoutError`."""
         self._latest().wait(timeout)
 
     def _latest(self) -> OfficialJob:

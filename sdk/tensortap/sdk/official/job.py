@@ -1,34 +1,36 @@
-"""One job of the official package: what we send along with it, and what the client does while it runs."""
+"""One job of the official package: what we send along with it, and how the client follows it."""
 
 from __future__ import annotations
 
-import os
+import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
-from tensortap.containers.contract.hyperparameters import Hyperparameters
-from tensortap.containers.contract.layout import DEBUG_HOOK, FILES_CHANNEL, Layout
+from tensortap.containers.contract.layout import FILES_CHANNEL
+from tensortap.containers.images.kit import pack_kit
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.notices import RULES, read_notice
-from tensortap.containers.supervisor.recording import worker_failure
 from tensortap.containers.supervisor.rules.webhook_variables import webhook_variables, without_webhooks
-from tensortap.core import environment
-from tensortap.core.config import parse_config
+from tensortap.containers.train import DISTRIBUTION_ADVICE, TOOLKIT
+from tensortap.core import environment, launched
 from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.format import keys
 from tensortap.core.stores import is_s3, open_store
+from tensortap.sdk.backends.sagemaker.images import check_python
+from tensortap.sdk.backends.sagemaker.request import CONFIG_IN_JOB, KIT, KIT_COMMAND
 from tensortap.sdk.debugger.config_files import config_files
 from tensortap.sdk.debugger.configs import DebuggerHookConfig
 from tensortap.sdk.job import rule_statuses
-from tensortap.sdk.official.places import Ending, LocalMode, Platform, SageMaker
+from tensortap.sdk.official.places import NOT_STARTED, LocalMode, Platform, SageMaker
 from tensortap.sdk.plan import DEFAULT_OUTPUT, locate
-from tensortap.sdk.remote_supervisor import RemoteSupervisor
+from tensortap.sdk.verdict import say_job_verdict
 
 _POLL_SECONDS = 0.2
 
@@ -38,24 +40,28 @@ class Launch:
     """A job that the SDK is about to start.
 
     Attributes:
-        supervised: Whether the image's `train` runs. If not, the training process and this client share its work.
+        entry_point: The request's ContainerEntrypoint. Empty if the job would start the image's own.
+        has_script: Whether the job names a script for the image's own entry point to run.
+        mpi: The name of the distribution, if the workers of further hosts are started through MPI.
     """
 
     name: str
     session: Any
     local: bool
-    supervised: bool
+    image: str | None
+    entry_point: Sequence[str]
+    has_script: bool
+    mpi: str | None
     isolated: bool
     output: str | None
     kms_key: str | None
-    hyperparameters: Mapping[str, Any]
-    environment: Mapping[str, str]
 
 
 class OfficialJob:
-    """A job of the official SDK that is being recorded.
+    """A job of the official SDK that is being recorded. Our `train` runs in it, around whatever it would have run.
 
     Attributes:
+        entry_point: What replaces the request's ContainerEntrypoint. None for an image that holds its code.
         channels: The folders or s3:// paths to add to the job's, by name.
         variables: What to add to its environment.
     """
@@ -67,108 +73,95 @@ class OfficialJob:
         self._document = document
         root = f"{locate(hook.s3_output_path or launch.output or _default_output(launch))}/{launch.name}"
         self.trial = f"{root}/debug-output"
-        if not launch.local and not is_s3(root):
-            raise ConfigError(f"A job on SageMaker cannot write to {self.trial}. Give an s3:// path as s3_output_path.")
-        if not launch.local and launch.isolated:
-            raise ConfigError("With network isolation, the job cannot upload its trial. Turn that off to record it.")
+        command = launch.entry_point or [TOOLKIT] * launch.has_script
+        self.entry_point = [*KIT_COMMAND, "train", *command] if command else None
+        self._check()
         self._platform: Platform = (
             LocalMode(self.trial) if launch.local else SageMaker(launch.session, launch.name, root)
         )
         self.channels: dict[str, str] = {}
-        self.variables: dict[str, str] = {}
-        self._supervisor: RemoteSupervisor | None = None
-        self._stop_reason = ""
+        self.variables = webhook_variables(document)
+        if launch.kms_key and not launch.local:
+            self.variables[environment.KMS_KEY] = launch.kms_key
+        if self.entry_point is None:  # the image's entry point may not be `train`, which would find the config
+            self.variables[environment.CONFIG] = CONFIG_IN_JOB
         self._created = datetime.now(timezone.utc)
-        self._ending: Ending | None = None
+        self._status: str | None = None
         self._ended = threading.Event()
+
+    def _check(self) -> None:
+        launch = self._launch
+        if not launch.local and not is_s3(self.trial):
+            raise ConfigError(f"A job on SageMaker cannot write to {self.trial}. Give an s3:// path as s3_output_path.")
+        if not launch.local and launch.isolated:
+            raise ConfigError("With network isolation, the job cannot upload its trial. Turn that off to record it.")
+        if launch.mpi:
+            raise ConfigError(
+                f"The job asks for {launch.mpi}. That starts the other hosts' workers over SSH, where they would not "
+                f"be recorded. {DISTRIBUTION_ADVICE}"
+            )
+        if self.entry_point and launch.image:
+            check_python(launch.image)
+        others = (path for spec in rules_of(self._document) for path in spec.other_trials)
+        if local := next((path for path in others if not is_s3(path)), None):
+            raise ConfigError(f"A rule compares with {local}, which the job cannot see. Copy that trial to S3.")
 
     @contextmanager
     def launching(self, waits: bool) -> Iterator[None]:
-        """Sets `channels` and `variables`. The block is the SDK's call. Its error is kept, unless a rule made it."""
+        """Sets `channels`. The block is the SDK's call."""
         if open_store(self.trial).list(keys.INDEX):
             raise ConfigError(f"{self.trial} already holds a trial. Choose another job name.")
         with ExitStack() as opened:
             self.channels = opened.enter_context(self._platform.open())
-            self._send_config()
+            self._send_files()
             threading.Thread(target=self._follow, args=(opened.pop_all(),), name=self.name, daemon=True).start()
+        launched.expect(self.trial, lambda: not self._ended.is_set())
         say(f"The trial of {self.name} is {self.trial}")
         try:
             yield
         except BaseException as error:
             self._after_the_call(error)
-            if not (self._stop_reason and self._ending and isinstance(error, Exception)):
-                raise
-        else:
-            if waits or self._launch.local:
-                self._after_the_call(None)
+            raise
+        if waits or self._launch.local:
+            self._after_the_call(None)
 
     def wait(self, timeout: float | None = None) -> None:
         if not self._ended.wait(timeout):
             raise TimeoutError(f"The job {self.name} has not ended. Wait again, or stop it.")
+        if self._status not in (None, NOT_STARTED):
+            say_job_verdict(self.trial)
 
     def rule_statuses(self) -> list[dict[str, Any]]:
-        if self._supervisor:
-            return self._supervisor.rule_statuses()
         ended = self._ended.is_set()
         results = read_notice(open_store(self.trial if ended else self._platform.written), RULES) or ()
-        status = "Completed" if ended else "InProgress"
+        status = self._status if ended and self._status else "InProgress"
         return rule_statuses(rules_of(self._document), results, status, self._created, f"local:{self.name}")
 
-    def _send_config(self) -> None:
-        launch = self._launch
-        document = self._document
-        if launch.supervised:
-            others = (path for spec in rules_of(document) for path in spec.other_trials)
-            if local := next((path for path in others if not is_s3(path)), None):
-                raise ConfigError(f"A rule compares with {local}, which the job cannot see. Copy that trial to S3.")
-            self.variables = webhook_variables(document)
-            document = without_webhooks(document)
-        else:
-            keep = parse_config(document).options.keep_arguments
-            secrets = Hyperparameters(launch.hyperparameters).secrets({**os.environ, **launch.environment}, keep)
-            self._supervisor = RemoteSupervisor(document, self.trial, self.name, secrets, self._platform.written)
-            document = self._supervisor.document
-            self.variables = {
-                environment.CONFIG: str(Layout().channel(FILES_CHANNEL) / DEBUG_HOOK),
-                environment.JOB: self._supervisor.stream.token,
-                environment.SHOWN_PATH: self.trial,
-            }
-        if launch.kms_key and not launch.local:
-            self.variables[environment.KMS_KEY] = launch.kms_key
+    def _send_files(self) -> None:
+        store = open_store(self.channels[FILES_CHANNEL])
         paths = self._platform.paths(self._hook.container_local_output_path)
-        for key, data in config_files(document, *paths).items():
-            open_store(self.channels[FILES_CHANNEL]).put(key, data)
+        for key, data in config_files(without_webhooks(self._document), *paths).items():
+            store.put(key, data)
+        if self.entry_point:
+            with tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
+                pack_kit(Path(scratch, KIT))
+                store.put_file(KIT, str(Path(scratch, KIT)))
 
     def _after_the_call(self, error: BaseException | None) -> None:
-        self._ending = self._ending or self._platform.ending_after(error)
-        if self._ending:
+        self._status = self._status or self._platform.status_after(error)
+        if self._status:
             self.wait()
 
     def _follow(self, opened: ExitStack) -> None:
         try:
             with opened:
-                while not (ending := self._ending or self._platform.ending()):
-                    if self._supervisor and (reason := self._supervisor.stop_reason()):
-                        if not self._stop_reason:
-                            say(f"{reason} Stopping the job {self.name}.")
-                        self._stop_reason = reason
-                        self._platform.stop()
+                while not (status := self._status or self._platform.final_status()):
                     time.sleep(_POLL_SECONDS)
-                if self._supervisor:
-                    self._supervisor.end(*self._verdict(ending, self._supervisor.stream.token))
+                self._status = status
         except TensortapError as error:
             say(f"The job {self.name} is no longer followed. {error}")
         finally:
             self._ended.set()
-
-    def _verdict(self, ending: Ending, token: str) -> Ending:
-        """A script that raised has said more of it than the SDK knows."""
-        status, reason = ending
-        if self._stop_reason:
-            return "stopped", self._stop_reason
-        if status == "failed":
-            reason = f"{reason} {worker_failure(open_store(self._platform.written), token)}".strip()
-        return status, reason
 
 
 def _default_output(launch: Launch) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import struct
 import tempfile
@@ -16,29 +15,18 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from tensortap.containers.contract.layout import FILES_CHANNEL, Layout
 from tensortap.containers.messages import say
-from tensortap.containers.supervisor.signals import describe_exit, grace_seconds
 from tensortap.core.errors import TensortapError
 from tensortap.core.format import keys
 from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.core.upload import Uploader
+from tensortap.sdk.job import RUNNING
 
-#: A trial's status, and the reason.
-Ending = tuple[str, str]
+#: The final status of a job that the SDK or SageMaker refused.
+NOT_STARTED = "NotStarted"
 
 _TRIAL_CHANNEL = "tensortap_trial"
 _ASK_SECONDS = 15.0
 _UNREACHABLE_SECONDS = 1800.0
-#: Run in the container. ModelTrainer's shell and drivers pass no signal on, so it goes to the first process below them.
-_TERMINATE = """
-import contextlib, os, signal
-parents, drivers = {}, set()
-for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as stat, open(f"/proc/{pid}/cmdline", "rb") as command:
-        parents[pid] = int(stat.read().rpartition(")")[2].split()[1])
-        drivers |= {pid} if b"/sm_drivers/" in command.read() and pid != os.getpid() else set()
-for pid in [pid for pid in parents.keys() - drivers if parents[pid] in drivers] if drivers else [1]:
-    os.kill(pid, signal.SIGTERM)
-"""
 
 
 class Platform(Protocol):
@@ -51,14 +39,11 @@ class Platform(Protocol):
     def paths(self, inside: str | None) -> tuple[str, str]:
         """The folder that the script writes to, and the trial as the job sees it. `inside` is the user's wish."""
 
-    def ending(self) -> Ending | None:
-        """The job's ending, or None while it may still run. It is called often."""
+    def final_status(self) -> str | None:
+        """The job's TrainingJobStatus, or None while it may still run. It is called often."""
 
-    def ending_after(self, error: BaseException | None) -> Ending | None:
-        """The job's ending, if it is known once the SDK's call has returned or raised."""
-
-    def stop(self) -> None:
-        """Asks the job to stop. It is called repeatedly until the job has ended."""
+    def status_after(self, error: BaseException | None) -> str | None:
+        """The same, once the SDK's call has returned or raised."""
 
 
 class SageMaker:
@@ -68,15 +53,14 @@ class SageMaker:
         self._root = root
         self.written = f"{root}/debug-output"
         self._asked = self._answered = time.monotonic()
-        self._told_to_stop = -_ASK_SECONDS
 
     def open(self) -> AbstractContextManager[dict[str, str]]:
         return nullcontext({FILES_CHANNEL: f"{self._root}/{FILES_CHANNEL}/"})
 
     def paths(self, inside: str | None) -> tuple[str, str]:
-        return inside or str(Layout().spool), self.written
+        return inside or Layout().spool.as_posix(), self.written
 
-    def ending(self) -> Ending | None:
+    def final_status(self) -> str | None:
         if time.monotonic() - self._asked < _ASK_SECONDS:
             return None
         try:
@@ -86,36 +70,20 @@ class SageMaker:
                 raise TensortapError(f"SageMaker has not described it for half an hour: {error}") from None
             return None
 
-    def ending_after(self, error: BaseException | None) -> Ending | None:
+    def status_after(self, error: BaseException | None) -> str | None:
         if getattr(error, "operation_name", "") != "CreateTrainingJob":
             try:
                 return self._ask()
             except (BotoCoreError, ClientError) as refusal:
                 if _code(refusal) not in ("ValidationException", "ResourceNotFound"):
                     return None
-        return "failed", f"The job did not start: {error}"
+        return NOT_STARTED
 
-    def stop(self) -> None:
-        if time.monotonic() - self._told_to_stop < _ASK_SECONDS:
-            return
-        self._told_to_stop = time.monotonic()
-        try:
-            self._client.stop_training_job(TrainingJobName=self._name)
-        except (BotoCoreError, ClientError) as error:
-            if _code(error) != "ValidationException":  # which says that it is ending already
-                say(f"The job {self._name} could not be stopped: {error} Trying again.")
-                return
-        self._told_to_stop = float("inf")
-
-    def _ask(self) -> Ending | None:
+    def _ask(self) -> str | None:
         self._asked = time.monotonic()
-        job = self._client.describe_training_job(TrainingJobName=self._name)
+        status = str(self._client.describe_training_job(TrainingJobName=self._name)["TrainingJobStatus"])
         self._answered = time.monotonic()
-        return {
-            "Completed": ("completed", ""),
-            "Failed": ("failed", job.get("FailureReason", "")),
-            "Stopped": ("stopped", f"SageMaker stopped the job: {job.get('SecondaryStatus', 'Stopped')}."),
-        }.get(job["TrainingJobStatus"])
+        return None if status in RUNNING else status
 
 
 class LocalMode:
@@ -126,8 +94,6 @@ class LocalMode:
 
     def __init__(self, trial: str) -> None:
         self._trial = self.written = trial
-        self._stopped_at: float | None = None
-        self._killed = False
 
     @contextmanager
     def open(self) -> Iterator[dict[str, str]]:
@@ -156,38 +122,16 @@ class LocalMode:
                 shutil.rmtree(self.written, ignore_errors=True)
 
     def paths(self, inside: str | None) -> tuple[str, str]:
-        folder = str(Layout().channel(_TRIAL_CHANNEL))
+        folder = Layout().channel(_TRIAL_CHANNEL).as_posix()
         return folder, folder
 
-    def ending(self) -> Ending | None:
+    def final_status(self) -> str | None:
         return None
 
-    def ending_after(self, error: BaseException | None) -> Ending:
-        if error is None:
-            return "completed", ""
+    def status_after(self, error: BaseException | None) -> str:
         if isinstance(error, KeyboardInterrupt):
-            return "stopped", "The job was interrupted with Ctrl-C."
-        if not (found := re.search(r"exited with code: (\d+)", str(error))):
-            return "failed", f"The SDK raised {error!r}."
-        code = int(found[1])
-        # ModelTrainer's driver exits with minus the number of the signal that ended the script.
-        return "failed", f"The script {describe_exit(code - 256 if code > 224 and code != 255 else code)}."
-
-    def stop(self) -> None:
-        """The SDK has no way to stop a local job, so its containers are found by the folder that they mount."""
-        from docker.errors import APIError
-
-        from tensortap.containers.images.engine import connect
-
-        is_first = self._stopped_at is None
-        self._stopped_at = self._stopped_at or time.monotonic()
-        if self._killed or not (is_first or time.monotonic() - self._stopped_at > grace_seconds()):
-            return
-        self._killed = not is_first
-        with connect() as client:
-            for container in client.containers.list(filters={"volume": self.written}, ignore_removed=True):
-                with suppress(APIError):  # it has just ended
-                    container.exec_run(["python3", "-S", "-c", _TERMINATE]) if is_first else container.kill()
+            return "Stopped"
+        return "Completed" if error is None else "Failed"
 
 
 def _code(error: Exception) -> str:

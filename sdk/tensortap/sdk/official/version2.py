@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensortap.containers.contract.hyperparameters import encode
+from tensortap.containers.contract.hyperparameters import Hyperparameters
+from tensortap.containers.train import MPI_DISTRIBUTIONS, asked_distribution
 from tensortap.core.stores import is_s3
 from tensortap.sdk.debugger.official_objects import is_official
+from tensortap.sdk.inputs import named_inputs
 from tensortap.sdk.official.job import Launch, OfficialJob
 
 
@@ -34,9 +36,14 @@ def overrides(base: Any, prepare: Callable[[Launch], OfficialJob]) -> dict[str, 
             channels = {name: path if is_s3(path) else f"file://{path}" for name, path in job.channels.items()}
             variables = {**(self.environment or {}), **job.variables}
             profiler_rules = [rule for rule in self.rules or () if not is_official(rule, "Rule")]
-            with _with_settings(self, debugger_hook_config=False, rules=profiler_rules or None, environment=variables):
+            settings = {
+                "rules": profiler_rules or None,
+                "environment": variables,
+                "container_entry_point": job.entry_point,
+            }
+            with _with_settings(self, debugger_hook_config=False, **settings):
                 try:
-                    return base.fit(self, {**_named(inputs), **channels}, wait, logs, job.name, *args, **kwargs)
+                    return base.fit(self, {**named_inputs(inputs), **channels}, wait, logs, job.name, *args, **kwargs)
                 finally:
                     if self.latest_training_job and self.latest_training_job.name == job.name:
                         self.latest_training_job.rule_job_summary = job.rule_statuses
@@ -49,23 +56,20 @@ def overrides(base: Any, prepare: Callable[[Launch], OfficialJob]) -> dict[str, 
 
 def _launch(estimator: Any, name: str) -> Launch:
     session = estimator.sagemaker_session
+    hosts = estimator.instance_count or sum(group.instance_count for group in estimator.instance_groups or ())
+    distribution = Hyperparameters(estimator.hyperparameters() or {}) if hosts > 1 else Hyperparameters({})
     return Launch(
         name=name,
         session=session,
         local=bool(session.local_mode),
-        supervised=not estimator.container_entry_point,
+        image=None if is_official(estimator, "AlgorithmEstimator") else estimator.training_image_uri(),
+        entry_point=estimator.container_entry_point or (),
+        has_script=bool(estimator.entry_point) and not estimator.container_arguments,
+        mpi=asked_distribution(distribution, MPI_DISTRIBUTIONS),
         isolated=bool(estimator.enable_network_isolation()),
         output=estimator.output_path,
         kms_key=estimator.output_kms_key,
-        hyperparameters=encode(estimator._hyperparameters),
-        environment=estimator.environment or {},
     )
-
-
-def _named(inputs: Any) -> Mapping[str, Any]:
-    if inputs is None or isinstance(inputs, Mapping):
-        return inputs or {}
-    return {"training": inputs}
 
 
 @contextmanager

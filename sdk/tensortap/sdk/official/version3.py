@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
+from tensortap.containers.contract.hyperparameters import PROGRAM
 from tensortap.core.errors import ConfigError
+from tensortap.sdk.debugger.official_objects import is_official
 from tensortap.sdk.official.job import Launch, OfficialJob
 
 #: While `train` runs: what to leave when it ends, and whether it waits.
@@ -40,6 +42,8 @@ def overrides(base: Any, prepare: Callable[[Launch], OfficialJob]) -> dict[str, 
             ours = [self.create_input_data_channel(*item, instance_group_names=groups) for item in job.channels.items()]
             request["input_data_config"] = [*given, *ours]
             request["environment"] = {**(request["environment"] or {}), **job.variables}
+            if job.entry_point:
+                request["algorithm_specification"].container_entrypoint = job.entry_point
         return request
 
     return {"train": train, "_create_training_job_args": _create_training_job_args}
@@ -50,14 +54,17 @@ def _launch(trainer: Any, request: dict[str, Any]) -> Launch:
         return value if isinstance(value, str) else None  # the SDK has a class of its own for what is not set
 
     output = request["output_data_config"]
+    algorithm = request["algorithm_specification"]
+    several_hosts = (trainer.compute.instance_count or 1) > 1
     return Launch(
         name=request["training_job_name"],
         session=trainer.sagemaker_session,
         local=trainer.training_mode.name == "LOCAL_CONTAINER",
-        supervised=trainer.source_code is None,
+        image=text(algorithm.training_image),
+        entry_point=algorithm.container_entrypoint or (),
+        has_script=PROGRAM in (request["hyper_parameters"] or {}),
+        mpi="MPI" if several_hosts and is_official(trainer.distributed, "MPI") else None,
         isolated=request["enable_network_isolation"] is True,
         output=text(getattr(output, "s3_output_path", None)),
         kms_key=text(getattr(output, "kms_key_id", None)),
-        hyperparameters=request["hyper_parameters"] or {},
-        environment=request["environment"] or {},
     )

@@ -33,7 +33,7 @@ _ARGUMENTS = {
     "SecurityGroupIds": "security_group_ids",
 }
 _ADVICE = {
-    "hyperparameters": " Put large settings in a file of source_dir. tensortap adds up to nine of its own.",
+    "hyperparameters": " Put large settings in a file of source_dir. tensortap adds up to ten of its own.",
     "environment": " Put large settings in a file of source_dir.",
     "inputs": " tensortap adds one channel of its own.",
     "instance_type": " For a new type, upgrade botocore.",

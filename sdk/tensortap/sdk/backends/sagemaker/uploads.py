@@ -13,7 +13,7 @@ from tensortap.containers.supervisor.rules.webhook_variables import without_webh
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import FolderStore, is_s3
 from tensortap.sdk.backends.sagemaker.request import KIT, S3Inputs
-from tensortap.sdk.backends.staging import copy_code
+from tensortap.sdk.backends.source import copy_code, files_below
 from tensortap.sdk.debugger.config_files import config_files
 from tensortap.sdk.plan import JobPlan
 
@@ -44,10 +44,7 @@ def files_to_upload(plan: JobPlan, places: S3Inputs, scratch: Path) -> dict[str,
 
 def data_files(path: str) -> dict[str, Path]:
     """The files of a local folder or file that is about to be uploaded, by their keys."""
-    found = [Path(folder, name) for folder, _, members in os.walk(path, followlinks=True) for name in members]
-    files = {file.relative_to(path).as_posix(): file for file in found if file.is_file()}
-    if os.path.isfile(path):
-        files = {os.path.basename(path): Path(path)}
+    files = {os.path.basename(path): Path(path)} if os.path.isfile(path) else files_below(path)
     if not files:
         raise ConfigError(f"{path} holds no file, and SageMaker refuses an empty channel. Check the path.")
     megabytes = sum(file.stat().st_size for file in files.values()) / 1e6
