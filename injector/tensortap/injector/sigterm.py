@@ -6,13 +6,14 @@ front of theirs, and `signal.getsignal` and `signal.signal` speak only of theirs
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -80,6 +81,22 @@ class Sigterm:
             self._before_death()
         finally:
             os.kill(os.getpid(), number)
+
+
+@contextmanager
+def dying_at_once() -> Iterator[None]:
+    """While the main thread is stuck outside Python, our handler cannot run, and would keep the process from dying.
+
+    Any thread may use this. A handler of the script's own stays.
+    """
+    is_ours = callable(_get_handler(_SIGTERM)) and _signal.getsignal(_SIGTERM) == _signal.SIG_DFL
+    set_in_c = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
+    handler = set_in_c(_SIGTERM, None) if is_ours else None
+    try:
+        yield
+    finally:
+        if is_ours and callable(_get_handler(_SIGTERM)):
+            set_in_c(_SIGTERM, handler)
 
 
 def _is_handled(handler: Any) -> bool:

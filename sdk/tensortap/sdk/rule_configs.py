@@ -1,11 +1,12 @@
-"""SageMaker's built-in rules, for `Rule.sagemaker`, and the actions that a rule can take."""
+"""SageMaker's built-in rules, for `Rule.sagemaker` and `ProfilerRule.sagemaker`, and the actions of rules."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tensortap.core.errors import did_you_mean
+from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.sdk.debugger.actions import SMS as SMS
 from tensortap.sdk.debugger.actions import ActionList as ActionList
 from tensortap.sdk.debugger.actions import Email as Email
@@ -39,13 +40,65 @@ vanishing_gradient = _factory("VanishingGradient")
 weight_update_ratio = _factory("WeightUpdateRatio")
 
 
+class _ProfilerRuleConfig:
+    """Takes the parameters of the profiler rule of its name, in SageMaker's order or by name."""
+
+    def __init__(self, *values: Any, **parameters: Any) -> None:
+        from tensortap.trials.rules.sagemaker import PROFILER_RULES
+
+        self.rule_name = type(self).__name__
+        rule = next(one for one in PROFILER_RULES if one.__name__ == self.rule_name)
+        names = [one.name for one in sorted(dataclasses.fields(rule), key=lambda one: bool(one.kw_only))]
+        if len(values) > len(names):
+            raise ConfigError(f"{self.rule_name} takes at most {len(names)} parameters: {', '.join(names)}.")
+        parameters = {**dict(zip(names, values, strict=False)), **parameters}
+        rule.configured(parameters)
+        self.rule_parameters = {**parameters, "rule_to_invoke": self.rule_name}
+
+
+class BatchSize(_ProfilerRuleConfig): ...
+
+
+class CPUBottleneck(_ProfilerRuleConfig): ...
+
+
+class Dataloader(_ProfilerRuleConfig): ...
+
+
+class GPUMemoryIncrease(_ProfilerRuleConfig): ...
+
+
+class IOBottleneck(_ProfilerRuleConfig): ...
+
+
+class LoadBalancing(_ProfilerRuleConfig): ...
+
+
+class LowGPUUtilization(_ProfilerRuleConfig): ...
+
+
+class MaxInitializationTime(_ProfilerRuleConfig): ...
+
+
+class OverallFrameworkMetrics(_ProfilerRuleConfig): ...
+
+
+class OverallSystemUsage(_ProfilerRuleConfig): ...
+
+
+class ProfilerReport(_ProfilerRuleConfig): ...
+
+
+class StepOutlier(_ProfilerRuleConfig): ...
+
+
 def __getattr__(name: str) -> Callable[..., None]:
-    """XGBoost's and the profiler's rules can be named, and say when called why they are not supported."""
+    """XGBoost's rules can be named, and say when called why they are not supported."""
     if name.startswith("_"):  # as the import system asks
         raise AttributeError(name)
     from tensortap.trials.rules import specs
 
-    if specs.plain(name) not in map(specs.plain, (*specs.XGBOOST_RULES, *specs.PROFILER_RULES)):
+    if specs.plain(name) not in map(specs.plain, specs.XGBOOST_RULES):
         known = [one for one, value in globals().items() if callable(value) and not one.startswith("_")]
         raise AttributeError(f"rule_configs has no {name!r}.{did_you_mean(name, known)}")
     return lambda *args, **kwargs: specs.refuse_unsupported(name)

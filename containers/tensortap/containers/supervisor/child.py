@@ -7,15 +7,13 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tensortap.containers.supervisor.output import open_tees
 from tensortap.core.errors import ConfigError
 
-#: Room for the tracebacks of a host's many workers, of which the first matters.
-_TAIL_BYTES = 512 << 10
 _PR_SET_PDEATHSIG = 1
 
 
@@ -25,8 +23,8 @@ class Command:
 
     Attributes:
         name: What messages call it. They never show the arguments, which may hold secrets.
-        batch: True when no person is at the other end. The end of its stderr is then kept, to explain a failure, and
-            the processes that it leaves behind are ended. Otherwise it gets our streams untouched.
+        batch: True when no person is at the other end. The processes that it leaves behind are then ended, and
+            it goes on if nobody reads its output.
         python: The interpreter that has the job's packages.
     """
 
@@ -46,12 +44,14 @@ class Child:
 
     def __init__(self, command: Command) -> None:
         self.shares_terminal = not command.batch and _in_foreground()
+        self._stdout, self._stderr = open_tees(is_lossy=command.batch)
         try:
             self._process = subprocess.Popen(
                 command.arguments,
                 env=command.variables,
                 cwd=command.folder,
-                stderr=subprocess.PIPE if command.batch else None,
+                stdout=self._stdout and self._stdout.entry,
+                stderr=self._stderr and self._stderr.entry,
                 close_fds=False,
                 preexec_fn=_preparation(own_group=not self.shares_terminal),
             )
@@ -59,9 +59,9 @@ class Child:
             raise ConfigError(
                 f"Cannot start {command.name}: {error.strerror}. Check that it is a program, and its arguments' size."
             ) from None
-        self._tail = bytearray()
-        self._copier = threading.Thread(target=self._copy_stderr, daemon=True)
-        self._copier.start()
+        finally:
+            for tee in filter(None, {self._stdout, self._stderr}):
+                tee.start()
 
     def wait(self, seconds: float) -> int | None:
         try:
@@ -86,20 +86,10 @@ class Child:
             return False
         return True
 
-    def stderr_tail(self) -> str:
-        self._copier.join(5)
-        return bytes(self._tail).decode(errors="replace")
-
-    def _copy_stderr(self) -> None:
-        if self._process.stderr is None:
-            return
-        with self._process.stderr as pipe:
-            while chunk := os.read(pipe.fileno(), 1 << 16):
-                self._tail += chunk
-                del self._tail[:-_TAIL_BYTES]
-                with suppress(OSError):  # go on draining, or the script would block
-                    sys.stderr.buffer.write(chunk)
-                    sys.stderr.buffer.flush()
+    def tails(self, give_up: Callable[[], bool]) -> tuple[str, str]:
+        """The ends of stdout and of stderr. Where they are one file, all is in the second."""
+        stderr = self._stderr.finish(give_up) if self._stderr else ""
+        return self._stdout.finish(give_up) if self._stdout and self._stdout is not self._stderr else "", stderr
 
 
 def _in_foreground() -> bool:

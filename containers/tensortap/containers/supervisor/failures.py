@@ -6,18 +6,16 @@ import re
 import signal
 from dataclasses import dataclass
 
+from tensortap.core.peers import is_lost_peer as is_lost_peer
+
 _DETAIL_CHARACTERS = 8000
+_LAST_LINES = 20
 _TRACEBACK = re.compile(r"^.*Traceback \(most recent call last\):$", re.MULTILINE)
 _CHAINED = re.compile(r"(the following exception|another exception occurred):\s*$")
 _TORCHRUN_REPORT = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError"
 _TORCHRUN_LOG = re.compile(r"^[IWE]\d{4} [\d:.]+ +\d+ \S*torch/distributed/.*\n?", re.MULTILINE)
 _WORKER = re.compile(r"^  rank +: (\d+) .*\n  exitcode +: (-?\d+)", re.MULTILINE)
 _RANK = re.compile(r"^\[rank\d+\]:.*\n?", re.MULTILINE)
-_LOST_PEER = re.compile(
-    r"gloo.*(Connection (closed|reset)|Broken pipe|Read error|Socket closed)|Connection closed by peer"
-    r"|DistNetworkError|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,13 @@ class Failure:
         code: The exit code of the process to blame, or minus the signal that killed it.
         detail: Its traceback, or else the last lines.
         rank: Its rank, if it is one of torchrun's workers.
+        before: The last lines before its traceback.
     """
 
     code: int
     detail: str
     rank: int | None = None
+    before: str = ""
 
     @property
     def exception(self) -> str:
@@ -49,21 +49,31 @@ class Failure:
     @property
     def lost_its_peer(self) -> bool:
         """Whether it is what happens to a worker when another has failed."""
-        return bool(_LOST_PEER.search(self.exception)) or (self.rank is not None and self.code == -signal.SIGTERM)
+        return is_lost_peer(self.exception) or (self.rank is not None and self.code == -signal.SIGTERM)
 
 
 def find_failure(code: int, stderr: str) -> Failure:
     """torchrun ends with a traceback of its own and a list of failed workers, most of which only lost the first."""
-    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in stderr.split("\n")).strip()
+    text = _as_shown(stderr)
     before, _, report = text.rpartition(_TORCHRUN_REPORT)
     listed = _WORKER.findall(report) if before else []
     if not listed:
-        return Failure(code, _last_traceback(text))
+        detail = _last_traceback(text)
+        return Failure(code, detail, before=last_lines(text.removesuffix(detail)) if _starts(text) else "")
     printed = _TORCHRUN_LOG.sub("", before[: max(_starts(before), default=len(before))])
     first_observed = listed[-1]
     others = listed[:-1]
     workers = [_of_worker(int(rank), int(exit_code), printed) for rank, exit_code in (first_observed, *others)]
     return min(workers, key=lambda one: (one.lost_its_peer, one.code == -signal.SIGTERM))
+
+
+def last_lines(output: str) -> str:
+    return "\n".join(_as_shown(output).split("\n")[-_LAST_LINES:])[-_DETAIL_CHARACTERS:]
+
+
+def _as_shown(output: str) -> str:
+    """Of a progress bar, only its last state."""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n")).strip()
 
 
 def _of_worker(rank: int, code: int, printed: str) -> Failure:
@@ -81,4 +91,4 @@ def _starts(text: str) -> list[int]:
 def _last_traceback(text: str) -> str:
     """The last traceback and those chained to it, or else the last lines."""
     starts = _starts(text)
-    return (text[starts[-1] :] if starts else "\n".join(text.split("\n")[-20:]))[-_DETAIL_CHARACTERS:]
+    return text[starts[-1] :][-_DETAIL_CHARACTERS:] if starts else last_lines(text)

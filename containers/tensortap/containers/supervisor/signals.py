@@ -10,8 +10,14 @@ from contextlib import contextmanager
 
 from tensortap.core.errors import ConfigError
 
-STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
-_PASSED_ON = STOPPING | {signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+
+def _existing(*names: str) -> frozenset[int]:
+    """Windows lacks most signals."""
+    return frozenset(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+STOPPING = _existing("SIGTERM", "SIGINT", "SIGHUP")
+_PASSED_ON = STOPPING | _existing("SIGQUIT", "SIGUSR1", "SIGUSR2")
 GRACE_VARIABLE = "TENSORTAP_STOP_GRACE"
 TIMEOUT_VARIABLE = "TENSORTAP_RULE_TIMEOUT"
 
@@ -53,9 +59,9 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def describe_exit(code: int) -> str:
+def describe_exit(code: int, why_killed: str = "which may mean that memory ran out") -> str:
     """The end of a sentence. A negative code is a signal; shells and containers report one as 128 plus its number."""
     if code < 0:
-        memory = ", which may mean that memory ran out" if -code == signal.SIGKILL else ""
-        return f"was killed by {signal_name(-code)}{memory}"
+        name = signal_name(-code)
+        return f"was killed by {name}, {why_killed}" if name == "SIGKILL" else f"was killed by {name}"
     return f"exited with code {code}" + (f" ({signal_name(code - 128)})" if 128 < code < 160 else "")

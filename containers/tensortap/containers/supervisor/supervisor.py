@@ -6,19 +6,22 @@ import dataclasses
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensortap.containers.contract.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.child import Child, Command
-from tensortap.containers.supervisor.failures import Failure, find_failure
+from tensortap.containers.supervisor.failures import Failure, find_failure, last_lines
+from tensortap.containers.supervisor.hangs import HangReporter
 from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
 from tensortap.containers.supervisor.rules.webhook_variables import is_webhook_variable
 from tensortap.containers.supervisor.signals import STOPPING, Signals, describe_exit, grace_seconds, signal_name
-from tensortap.core import environment
+from tensortap.core import environment, machine
 from tensortap.core.errors import ConfigError
 from tensortap.core.secrets import Secrets
 
@@ -29,6 +32,8 @@ _POLL_SECONDS = 0.1
 _LEFTOVER_SECONDS = 5.0
 #: How long a host whose workers lost their peers leaves it to the host that is to blame to fail the job first.
 _FAILED_HOST_SECONDS = 30.0
+#: How long before a command's end one of its workers may have been killed. torchrun waits that long for the others.
+_KILL_SECONDS = 35.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ class JobOutcome:
     Attributes:
         status: completed, failed or stopped.
         exit_code: The last command's, as a shell would report it.
-        detail: For a batch command that failed, its traceback, or else the end of its stderr.
+        detail: For a command that failed, its traceback, or else the end of its stderr.
+        output: The same, after the last lines that it printed before.
         by_watch: Whether the job stopped itself, for a rule or its time limit.
     """
 
@@ -47,6 +53,7 @@ class JobOutcome:
     reason: str = ""
     detail: str = ""
     by_watch: bool = False
+    output: str = ""
 
 
 def time_limit(seconds: float) -> Watch:
@@ -89,6 +96,9 @@ class Supervisor:
         self._stop_reason = ""
         self._by_watch = False
         self._kill_at = self._interrupted_until = 0.0
+        self._has_killed = False
+        #: The kernel's count of kills for lack of memory, at some recent times.
+        self._memory_kills: deque[float] = deque(maxlen=round(_KILL_SECONDS / _POLL_SECONDS))
 
     def run(self, commands: Sequence[Command]) -> JobOutcome:
         """Runs them in order until one does not complete, then ends the trial. The last is the script."""
@@ -107,7 +117,7 @@ class Supervisor:
                     outcome.reason,
                     outcome.exit_code,
                     give_up=lambda: signal.SIGINT in self._signals,
-                    detail=outcome.detail,
+                    detail=outcome.output,
                 )
             if self._recording and self._rules:
                 if self._recording.is_first_host and outcome.status == "completed":
@@ -120,7 +130,7 @@ class Supervisor:
     def _got_stop_signal(self) -> bool:
         return not STOPPING.isdisjoint(tuple(self._signals))
 
-    def _while_rules_load(self) -> bool:
+    def _while_waiting(self) -> bool:
         if self._recording:
             self._recording.beat()
         return self._got_stop_signal()
@@ -128,21 +138,22 @@ class Supervisor:
     def _run(self, command: Command, is_script: bool) -> JobOutcome:
         try:
             if self._rules and is_script:
-                self._rules.start(command, script_variables(), self._while_rules_load)
+                self._rules.start(command, script_variables(), self._while_waiting)
             if self._recording:
                 command = dataclasses.replace(command, variables={**command.variables, **self._recording.variables()})
             child = Child(command)
         except ConfigError as error:
             return JobOutcome("failed", 2, self._secrets.scrub(str(error)))
-        while (code := child.wait(_POLL_SECONDS)) is None:
-            self._poll(child)
+        code = self._follow(child, command, is_script)
         self._poll(child, ended=True)
         stopped = bool(self._stop_reason) or time.monotonic() < self._interrupted_until
         if stopped or command.batch:
             self._end_leftovers(child, self._grace if stopped else _LEFTOVER_SECONDS)
 
         # Scrubbed first, since what is kept of it may be cut in the middle of a secret.
-        failure = find_failure(code, self._secrets.scrub(child.stderr_tail()))
+        tails = child.tails(self._while_waiting)
+        stdout, stderr = (self._secrets.scrub(tail) if code else "" for tail in tails)
+        failure = find_failure(code, stderr)
         if code and not stopped and self._hosts.several and failure.lost_its_peer:
             stopped = self._wait_for_failed_host(child)
         exit_code = 128 - code if code < 0 else code
@@ -157,12 +168,31 @@ class Supervisor:
         # A worker that was killed raised nothing, and its peers' exceptions are not its own.
         recorded = self._recording.worker_failure() if self._recording and failure.rank is None else ""
         cause = "" if failure.rank is not None and failure.code < 0 else failure.exception or recorded
-        return JobOutcome("failed", exit_code, f"{ending} {cause}".strip(), failure.detail)
+        output = "\n".join(filter(None, (last_lines(stdout), failure.before, failure.detail)))
+        return JobOutcome("failed", exit_code, f"{ending} {cause}".strip(), failure.detail, output=output)
+
+    def _follow(self, child: Child, command: Command, is_script: bool) -> int:
+        recording = self._recording
+        is_reported = recording and any(spec.rule.lower() in ("hang", "diagnose") for spec in recording.rules)
+        with ExitStack() as stack:
+            if recording and recording.is_first_host and is_script and not is_reported:
+                stack.callback(HangReporter(recording, command.python, script_variables()).close)
+            self._memory_kills.append(machine.kills_for_memory())
+            while (code := child.wait(_POLL_SECONDS)) is None:
+                self._memory_kills.append(machine.kills_for_memory())
+                self._poll(child)
+        return code
 
     def _ending(self, command: Command, failure: Failure) -> str:
         where = [self._hosts.current] * self._hosts.several + [f"rank {failure.rank}"] * (failure.rank is not None)
         name = f"{command.name} ({', '.join(where)})" if where else command.name
-        return f"{name} {describe_exit(failure.code)}."
+        if self._has_killed:
+            how = describe_exit(failure.code, f"which tensortap sent when its {self._grace:g} seconds were over")
+        elif failure.code in (-9, 128 + 9) and machine.kills_for_memory() > self._memory_kills[0]:
+            how = "was killed by SIGKILL, which the kernel sent for lack of memory"
+        else:
+            how = describe_exit(failure.code)
+        return f"{name} {how}."
 
     def _wait_for_failed_host(self, child: Child) -> bool:
         """A job fails with the words of the first host that does. True if the job was stopped meanwhile."""
@@ -184,6 +214,7 @@ class Supervisor:
             self._begin_stop(reason)
             child.send(signal.SIGTERM)
         if self._stop_reason and time.monotonic() >= self._kill_at:
+            self._has_killed = True
             child.send(signal.SIGKILL)
 
     def _pass_on(self, child: Child, number: int) -> None:

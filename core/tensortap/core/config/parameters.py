@@ -157,4 +157,11 @@ HOOK: Mapping[str, Parameter] = {
     "spool_megabytes": Parameter(_whole(1), "The most disk that a worker's full tensors may take on their way to S3."),
     "export_tensorboard": Parameter(BOOLEAN, "Also write TensorBoard event files."),
     "tensorboard_dir": Parameter(TEXT, "The folder or s3:// path for TensorBoard event files."),
+    "profile": Parameter(BOOLEAN, "Whether to time each step's phases, sample stacks, and watch for hangs and leaks."),
+    "hang_seconds": Parameter(_whole(1), "The shortest time without progress that can be a hang."),
+    "monitor_milliseconds": Parameter(_whole(100), "How often the use of the CPU, the GPU and memory is measured."),
+    "profile_start_step": Parameter(_whole(0), "The first step for the framework's own profiler."),
+    "profile_steps": Parameter(_whole(1), "How many steps the framework's own profiler runs for."),
+    "profile_start_time": Parameter(_whole(0), "When the framework's own profiler starts, in seconds since 1970."),
+    "profile_seconds": Parameter(_whole(1), "How long the framework's own profiler runs, instead of profile_steps."),
 }

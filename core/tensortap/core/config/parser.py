@@ -28,6 +28,7 @@ from tensortap.core.config.values import (
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.core.kinds import ACTIVATIONS, Kind
 from tensortap.core.modes import ModeKeys
+from tensortap.core.printed_metrics import DEFINITIONS, MetricPatterns
 from tensortap.core.statistics import HISTOGRAM
 from tensortap.core.stores import is_s3, split_s3
 
@@ -35,6 +36,7 @@ from tensortap.core.stores import is_s3, split_s3
 RULE_COLLECTIONS = "RuleCollections"
 _TYPO_SIMILARITY = 0.83
 _TOP_LEVEL = (
+    DEFINITIONS,
     "LocalPath",
     "S3OutputPath",
     "HookParameters",
@@ -101,6 +103,7 @@ def parse_config(document: Any, source: str = "debug config", *, script_fills_co
 
 def _config(document: Any, for_own_hook: bool) -> Config:
     top = members_of(document, _TOP_LEVEL, "")
+    MetricPatterns(top.get(DEFINITIONS, []))  # only checked here: the injector reads them from the document
     hook = _parameters(top.get("HookParameters", {}), parameters.HOOK, "HookParameters")
     entries = top.get("CollectionConfigurations", [])
     if not isinstance(entries, list | tuple):

@@ -43,6 +43,15 @@ def json_schema() -> dict[str, Any]:
                 "type": ["array", "null"],
                 "items": {"anyOf": [TEXT.schema, _rule()]},
             },
+            "MetricDefinitions": {
+                "description": "Regular expressions whose first group is a metric in what the script prints.",
+                "type": ["array", "null"],
+                "items": {
+                    "type": "object",
+                    "required": ["Name", "Regex"],
+                    "properties": {"Name": {"type": "string"}, "Regex": {"type": "string"}},
+                },
+            },
             "RuleCollections": {
                 "description": "What the rules need. A supervisor fills this in.",
                 **_COLLECTIONS,

@@ -121,6 +121,13 @@ class Options:
     spool_megabytes: int = 8192
     export_tensorboard: bool = False
     tensorboard_dir: str | None = None
+    profile: bool = True
+    hang_seconds: int = 30
+    monitor_milliseconds: int = 500
+    profile_start_step: int | None = None
+    profile_steps: int | None = None
+    profile_start_time: int | None = None
+    profile_seconds: int | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ INDEX = "index"
 TENSORS = "tensors"
 #: Where event files go, unless the config names another place.
 TENSORBOARD = "tensorboard"
+STACKS = "stacks.txt"
 
 _STREAM = r"(\d{13})-([0-9a-f]{8})-(worker|host)(\d{1,6})of(\d{1,6})-([0-9a-f]{4})(?:-([1-9]\d{0,8}))?"
 _KEY = re.compile(rf"index/{_STREAM}\.(.+)", re.ASCII)
@@ -63,6 +64,11 @@ class Stream:
     def end_key(self) -> str:
         return f"{INDEX}/{self}.end.json"
 
+    @property
+    def stacks_key(self) -> str:
+        """Unlike other objects, it is rewritten: it is empty unless the worker stands still or has died."""
+        return f"{INDEX}/{self}.{STACKS}"
+
     def beat_key(self) -> str:
         return f"{INDEX}/{self}.alive-{_now():013d}"
 
@@ -106,6 +112,7 @@ class StreamListing:
     stream: Stream
     started: bool = False
     ended: bool = False
+    has_stacks: bool = False
     beat: str | None = None
     segments: list[SegmentKey] = field(default_factory=list)
     superseded: list[str] = field(default_factory=list)
@@ -132,6 +139,7 @@ class StreamListing:
         """The keys in the order in which to copy them: a reader that finds the end marker has found everything."""
         keys = [self.stream.start_key] if self.started else []
         keys += [str(segment) for segment in self.segments]
+        keys += [self.stream.stacks_key] if self.has_stacks and not self.ended else []
         keys += [self.stream.unwritten_key(*self.unwritten)] if self.unwritten else []
         keys += [self.stream.lost_files_key(self.lost_files)] if self.lost_files else []
         return keys + ([self.stream.end_key] if self.ended else [self.beat] if self.beat else [])
@@ -148,6 +156,7 @@ def parse_index(keys: Iterable[str]) -> list[StreamListing]:
         rest = match[8]
         listing.started |= rest == "start.json"
         listing.ended |= rest == "end.json"
+        listing.has_stacks |= rest == STACKS
         if _BEAT.fullmatch(rest):
             listing.superseded += [listing.beat] if listing.beat else []
             listing.beat = key
@@ -178,3 +187,5 @@ def _set_aside_superseded(listing: StreamListing) -> None:
     listing.segments = current
     if listing.ended and listing.beat:
         listing.superseded.append(listing.beat)
+    if listing.ended and listing.has_stacks:
+        listing.superseded.append(listing.stream.stacks_key)

@@ -21,6 +21,7 @@ from tensortap.injector.graph.models import ByIdentity, Describe
 from tensortap.injector.graph.observer import Backend, Observer
 from tensortap.injector.graph.wrappers import Result
 from tensortap.injector.monitors.incidents import Location, Snapshot, Trigger
+from tensortap.injector.profiling.profiler import Profiler
 from tensortap.injector.recording.lineage import MOST_ATTEMPTS
 from tensortap.injector.session import Session
 
@@ -60,6 +61,7 @@ class Scope:
     @classmethod
     def of(cls, session: Session, undo: ExitStack) -> Scope:
         scope = _scopes.setdefault(session, cls(session))
+        Profiler.of(session, undo)
         undo.callback(scope._stop)
         return scope
 
@@ -102,7 +104,8 @@ class Scope:
     def _dispatcher_for(self, observer: Observer, trains: bool) -> Dispatcher | None:
         """Who takes the transfers of a graph that was traced in an earlier attempt. Training begins a new attempt."""
         if self._stopped:
-            return None
+            current = next(iter(_scopes.values()), None)
+            return None if current is None else current._take_over(observer, trains)
         if not trains:
             return self.observer.dispatcher
         if not self._has_attempts_left():
@@ -110,6 +113,22 @@ class Scope:
             self.observer.recorder.gap("Some TRAIN steps", reason)
             return None
         self._next_attempt()
+        return self._go_on_with(observer)
+
+    def _take_over(self, observer: Observer, trains: bool) -> Dispatcher | None:
+        """Who takes the transfers of a graph that was traced during an earlier `record()`."""
+        recorder = self._session.recorder()
+        if recorder.config.collections != observer.recorder.config.collections:
+            recorder.gap("Steps of a tf.function", "It was traced under another config. Define it again.")
+            return None
+        if trains and not recorder.steps_begun(ModeKeys.TRAIN):
+            if self._observer is not None:
+                self._observer.dispatcher.run(self._observer.dispatcher.commit)
+                self._observer.dispatcher.successor = functools.partial(self._dispatcher_for, self._observer)
+            return self._go_on_with(observer)
+        return self._dispatcher_for(observer, trains)
+
+    def _go_on_with(self, observer: Observer) -> Dispatcher:
         recorder = self._session.recorder()
         recorder.locate = self.locate or recorder.locate
         observer.move_to(recorder)
@@ -173,6 +192,10 @@ class Scope:
 
     def _stop(self) -> None:
         self._stopped = True
+        for session in [session for session, scope in _scopes.items() if scope is self]:
+            del _scopes[session]
+        if self._observer is not None:
+            self._observer.dispatcher.successor = functools.partial(self._dispatcher_for, self._observer)
 
 
 _scopes: weakref.WeakKeyDictionary[Session, Scope] = weakref.WeakKeyDictionary()

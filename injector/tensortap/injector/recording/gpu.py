@@ -1,4 +1,4 @@
-"""The memory in use on the process's NVIDIA GPUs, from the driver, whichever framework computes there.
+"""The memory in use on the process's NVIDIA GPUs, and their load, from the driver, whichever framework computes there.
 
 Nothing here starts CUDA or waits for a kernel. The driver's library is asked only if the script has loaded it, and
 until the script has also initialised it, it answers with an error.
@@ -12,17 +12,17 @@ import os
 
 _CUDA = "libcuda.so.1"
 _NVML = "libnvidia-ml.so.1"
-_UNKNOWN = math.nan, math.nan
+_UNKNOWN = math.nan, math.nan, math.nan
 
 
-class GpuMemory:
+class Gpu:
     def __init__(self) -> None:
         self._cuda: ctypes.CDLL | None = None
         self._nvml: ctypes.CDLL | None = None
         self._has_failed = False
 
-    def read(self) -> tuple[float, float]:
-        """The bytes in use, by any process, and the capacity of the fullest GPU that this process computes on."""
+    def read(self) -> tuple[float, float, float]:
+        """Of the fullest GPU that this process computes on: the bytes that anyone uses, its size and its load."""
         if self._has_failed:
             return _UNKNOWN
         try:
@@ -48,7 +48,7 @@ class GpuMemory:
                 found.append(address.value)
         return found
 
-    def _memory_of(self, address: bytes) -> tuple[float, float]:
+    def _memory_of(self, address: bytes) -> tuple[float, float, float]:
         if self._nvml is None:
             self._nvml = ctypes.CDLL(_NVML)
             _check(self._nvml.nvmlInit_v2())
@@ -57,7 +57,9 @@ class GpuMemory:
         _check(self._nvml.nvmlDeviceGetHandleByPciBusId_v2(address, ctypes.pointer(handle)))
         _check(self._nvml.nvmlDeviceGetMemoryInfo(handle, memory))
         total, _, used = memory
-        return float(used), float(total)
+        rates = (ctypes.c_uint * 2)()
+        is_unknown = self._nvml.nvmlDeviceGetUtilizationRates(handle, rates)  # as on a part of a GPU
+        return float(used), float(total), math.nan if is_unknown else rates[0] / 100
 
 
 def _check(status: int) -> None:

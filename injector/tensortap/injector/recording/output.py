@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensortap.core.config.values import Options
 from tensortap.core.errors import StoreError
 from tensortap.core.format.keys import TENSORBOARD, Stream
 from tensortap.core.format.markers import Markers
 from tensortap.core.format.segment import STEP_FIELDS, Column, Contents, write_segment
 from tensortap.core.format.tensors import write_tensors
-from tensortap.core.format.usage import USAGE
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import FolderStore, is_s3, open_store
 from tensortap.core.stores.direct import Staging
@@ -31,7 +31,7 @@ from tensortap.injector.recording.reserve import Reserve, leaves_room
 from tensortap.injector.recording.selection import Target
 from tensortap.injector.recording.shedding import is_kept_longest, record_without_file
 from tensortap.injector.recording.spool import SpoolBudget
-from tensortap.injector.recording.usage import Overhead, UsageMeter
+from tensortap.injector.recording.usage import Overhead, Row, UsageMeter
 
 if TYPE_CHECKING:
     from tensortap.injector.recording.board_feed import BoardFeed
@@ -71,9 +71,11 @@ class Output:
         destination: Destination,
         stream: Stream,
         facts: Mapping[str, Any],
-        spool_megabytes: int,
+        options: Options,
         overhead: Overhead,
+        rows: deque[Row],
     ) -> None:
+        spool_megabytes = options.spool_megabytes
         stream = replace(stream, turn=destination.turn)
         self._destination = destination
         self._stream = stream
@@ -82,11 +84,16 @@ class Output:
         self.location = self._store.location
         self._markers = Markers(self._store, stream)
         self.overhead = overhead
-        self._usage = UsageMeter(overhead)
+        self._rows = rows
+        self._usage = UsageMeter(overhead, rows, options.monitor_milliseconds / 1000)
+        #: Where the worker's stacks are dumped, and what the paths of the framework's own profile begin with.
+        self.stacks_path = self._store.path(stream.stacks_key)
+        self.profile_path = self._store.path(f"{TENSORBOARD}/profile/{stream}")
         self._compactor = Compactor(self._store, lambda error: self._warn(str(error)), overhead)
         self._staging = Staging()
         self._reserve = Reserve()
-        self._spool = SpoolBudget(spool_megabytes << 20) if destination.remote or is_s3(destination.shown) else None
+        self.goes_to_s3 = bool(destination.remote) or is_s3(destination.shown)
+        self._spool = SpoolBudget(spool_megabytes << 20) if self.goes_to_s3 else None
         self._uploader: Uploader | None = None
         self._board: BoardFeed | None = None
         self._started = self._warned = False
@@ -265,10 +272,12 @@ class Output:
         columns: dict[Column, bytes] = {}
         for target, records in self._columns.items():  # a tensor that lost its values may share another's column
             columns[target.column] = columns.get(target.column, b"") + records.tobytes()
-        if self._usage.records:
-            columns[USAGE] = self._usage.records.tobytes()
+        rows = [self._rows[index] for index in range(len(self._rows))]  # other threads go on adding
+        for column in dict.fromkeys(column for column, _ in rows):
+            columns[column] = np.array([row for own, row in rows if own is column], np.float64).tobytes()
         self._compactor.add(write_segment(self._store, self._stream, self._flushes, contents, columns))
-        del self._usage.records[:]
+        for _ in rows:
+            self._rows.popleft()
         self._flushes += 1
         self._events = []
         self._lost = Counter()

@@ -7,7 +7,8 @@ import math
 import platform
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensortap.core.config import Config
 from tensortap.core.format.events.base import Event, GapEvent, ScheduleEvent, to_stored
 from tensortap.core.format.events.incidents import IncidentEvent
 from tensortap.core.format.keys import Stream
+from tensortap.core.format.segment import Column
 from tensortap.core.hidden import BATCH_SIZE
 from tensortap.core.kinds import NUMBERS
 from tensortap.core.modes import ModeKeys
@@ -28,7 +30,7 @@ from tensortap.injector.recording.output import Destination, Output
 from tensortap.injector.recording.readings import Deferred, PendingReadings, Reading, Step, TensorOps, Transfer
 from tensortap.injector.recording.sampler import Sampler
 from tensortap.injector.recording.selection import ALWAYS, Selection
-from tensortap.injector.recording.usage import Overhead
+from tensortap.injector.recording.usage import Overhead, Row
 from tensortap.injector.recording.writer import Writer
 from tensortap.injector.signal_handlers import note_handlers, reraise_if_from_handler
 
@@ -46,6 +48,12 @@ class Recorder:
         self.locate: Callable[[], tuple[int, int]] = lambda: (0, 1)
         self.location = destination.shown or destination.location
         self.before_close: list[Callable[[], None]] = []
+        #: Each is told of a step that has just been counted.
+        self.on_begin: list[Callable[[Step], None]] = []
+        #: The profiler sets this to what it does at the end of a TRAIN step.
+        self.after_step: Callable[[], None] | None = None
+        #: How the run ended, once it is being closed.
+        self.status = ""
         #: An adapter that counts a step only at its end sets this to what gives the mode of one that has begun to run.
         self.under_way: Callable[[], ModeKeys | None] = lambda: None
         #: An adapter sets this to what saves an incident if the run fails with an exception in a step.
@@ -70,7 +78,10 @@ class Recorder:
         self._saved_from = 0
         self._saved_names: set[str] = set()
         self._latest_other = _TRAIN, -1, -1
+        self._training: Step | None = None
+        self._rows: deque[Row] = deque()
         self._rank = 0
+        self._output: Output | None = None
         self._writer: Writer | None = None
         self._events: dict[str, set[str]] = {}
         self._early_events: list[dict[str, Any]] = []
@@ -95,6 +106,10 @@ class Recorder:
 
     def steps_begun(self, mode: ModeKeys) -> int:
         return self._counts[mode]
+
+    @property
+    def steps_in_all(self) -> int:
+        return self._total
 
     def latest_step(self) -> tuple[ModeKeys, int, int]:
         """The mode, the number and the global number of the step under way, else of the last one, else of the first."""
@@ -147,7 +162,12 @@ class Recorder:
             self._latest_other = mode, number, self._total
         self._counts[mode] += 1
         self._total += 1
-        return Step(mode, number, self._total - 1, self.new_readings(due, ops), sampled)
+        step = Step(mode, number, self._total - 1, self.new_readings(due, ops), sampled)
+        if mode is _TRAIN:
+            self._training = step
+        for hear in self.on_begin:
+            hear(step)
+        return step
 
     def _capped(self, mode: ModeKeys, due: int) -> int:
         """Counts an EVAL or PREDICT step against `eval_cap`. It is a gap if a fixed schedule loses tensors by that."""
@@ -175,6 +195,10 @@ class Recorder:
         step.time = time.time()
         if not self._closed and (by_target or self._writer or not self.muted):
             (self._writer or self._open()).submit(step)
+        if step is self._training:
+            self._training = None
+            if self.after_step is not None:
+                self.guard("the profile", self.after_step)
 
     def _fetch(self, step: Step, ops: TensorOps) -> None:
         """Notes which collections a step saves, and starts the copy of its readings to the host."""
@@ -241,6 +265,8 @@ class Recorder:
         new._configure(config)
         new._earlier_hiding = self._hiding or self._earlier_hiding
         new.before_close = []
+        new.on_begin = []
+        new.after_step = None
         new.under_way = lambda: None
         new.on_failure = lambda: None
         new._counts = dict(self._counts)
@@ -275,6 +301,23 @@ class Recorder:
                 self._open()
         return True
 
+    def report(self, event: Event) -> None:
+        """Writes an event of a type whose number the caller bounds. Any thread may call it."""
+        if self._writer and not self._closed:
+            self._writer.note(self._launch.scrub_event(to_stored(event, self._counts[_TRAIN])))
+
+    def add_row(self, column: Column, steps: int, fields: Sequence[float]) -> None:
+        """Adds a record to one of the columns of usage. It is stored with the next segment."""
+        if self._writer:
+            self._rows.append((column, [_TRAIN.value, steps, *fields]))
+
+    def output(self) -> Output:
+        """What writes the worker's stream, which this starts."""
+        if self._output is None:
+            self._open()
+        assert self._output is not None
+        return self._output
+
     def gap(self, what: str, reason: str, lost: bool | None = None) -> None:
         """States in the trial what was not captured. `lost` tells that it was to be saved."""
         self.note(GapEvent(what=what, reason=reason, lost=lost), what)
@@ -301,6 +344,7 @@ class Recorder:
     def close(self, status: str, reason: str = "") -> None:
         if self._closed:
             return
+        self.status = status
         if status == "failed":
             self.guard("the incident of the crash", self.on_failure)
         for finish in self.before_close:
@@ -337,7 +381,7 @@ class Recorder:
             "collections": [collection.describe() for collection in self.config.collections if not collection.hidden],
         }
         stream = Stream.new(self._destination.token, "worker", self._rank, size)
-        output = Output(self._destination, stream, facts, self.options.spool_megabytes, self.overhead)
+        self._output = output = Output(self._destination, stream, facts, self.options, self.overhead, self._rows)
         if self.options.export_tensorboard:
             output.feed_tensorboard(self.options.tensorboard_dir)
         self._writer = Writer(output, self.options.queue_megabytes << 20)

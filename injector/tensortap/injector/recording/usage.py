@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
-import re
 import time
-from array import array
+from collections import deque
 from dataclasses import dataclass
 
+from tensortap.core import machine
+from tensortap.core.format.segment import Column
+from tensortap.core.format.usage import MACHINE, USAGE
 from tensortap.core.modes import ModeKeys
-from tensortap.injector.recording.gpu import GpuMemory
+from tensortap.injector.recording.gpu import Gpu
 
-_LOOK_SECONDS = 0.4
+#: A record of one of the columns of usage.
+Row = tuple[Column, list[float]]
+#: The writer's thread wakes at about the interval, and would miss every other sample by a hair.
+_EARLY = 0.8
 #: Records lie this share of the run so far apart, so that their number grows with its logarithm: 3,000 in a year.
 _SPACING = 1 / 200
 
@@ -26,12 +31,14 @@ class Overhead:
 
 
 class UsageMeter:
-    """Samples the process's memory and time. `records` are the rows of the usage column that are not written yet."""
+    """Samples the process's memory and time, and the machine's load, every `interval` seconds. It adds to `rows`."""
 
-    def __init__(self, overhead: Overhead) -> None:
-        self.records = array("d")
+    def __init__(self, overhead: Overhead, rows: deque[Row], interval: float) -> None:
+        self.interval = interval
+        self._rows = rows
         self._overhead = overhead
-        self._gpu = GpuMemory()
+        self._gpu = Gpu()
+        self._gpu_busy: list[float] = []
         self._began = 0.0
         self._own_before = 0.0
         self._sampled = self._recorded = -math.inf
@@ -44,10 +51,12 @@ class UsageMeter:
     def sample(self, mode: ModeKeys, steps_taken: int, is_last: bool = False) -> None:
         """Takes a sample. Call it often: a record holds the peak memory of the samples since the previous record."""
         now = time.monotonic()
-        if now - self._sampled < _LOOK_SECONDS and not is_last:
+        if now - self._sampled < _EARLY * self.interval and not is_last:
             return
-        memory, peak = _resident_bytes()
-        gpu_memory, capacity = self._gpu.read()
+        status = machine.read("/proc/self/status")
+        memory, peak = (1024 * machine.field(status, name) for name in ("VmRSS", "VmHWM"))
+        gpu_memory, capacity, gpu_busy = self._gpu.read()
+        self._gpu_busy.append(gpu_busy)
         # With NaN as its first argument, `max` gives NaN; with NaN as its second, the first.
         self._sampled = now
         self._memory = max(memory, self._memory)
@@ -56,18 +65,11 @@ class UsageMeter:
             own = self._overhead
             used = [time.time(), time.process_time(), self._memory, peak, self._gpu_memory, capacity]
             writing = time.thread_time() - self._own_before + own.merging
-            self.records.fromlist([mode.value, steps_taken, *used, own.reading, own.waiting, writing])
+            self._rows.append((USAGE, [mode.value, steps_taken, *used, own.reading, own.waiting, writing]))
+            gpu_busy = sum(self._gpu_busy) / len(self._gpu_busy)
+            load = [time.time(), *machine.cpu_seconds(), gpu_busy, machine.starved_seconds()]
+            self._rows.append((MACHINE, [mode.value, steps_taken, *load]))
+            self._gpu_busy = []
             self._recorded = now
             self._memory = math.nan
             self._gpu_memory = math.nan
-
-
-def _resident_bytes() -> tuple[float, float]:
-    """The resident memory now, and its peak so far. Only Linux reports them."""
-    try:
-        with open("/proc/self/status", "rb", buffering=0) as file:
-            status = file.read(4096)
-    except OSError:
-        status = b""
-    now, most = (re.search(name + rb":\s*(\d+) kB", status) for name in (b"VmRSS", b"VmHWM"))
-    return 1024 * float(now[1]) if now else math.nan, 1024 * float(most[1]) if most else math.nan

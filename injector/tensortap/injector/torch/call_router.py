@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from tensortap.injector.profiling.clock import Clock
 from tensortap.injector.torch import private
 from tensortap.injector.torch.context import run_unprofiled
 from tensortap.injector.torch.private import dynamo_callback, is_profiling, never_compiled
@@ -44,13 +45,15 @@ class CallRouter:
 
     Attributes:
         outer: The handler of the calls that the script makes itself.
+        clock: A phase that a handler begins on it ends with the call.
         on_error: Is told of an exception that leaves one of those calls.
         inner: The handler of the calls that `thread` makes inside one of those, or inside a backward pass.
     """
 
-    __slots__ = ("inner", "on_error", "outer", "thread")
+    __slots__ = ("clock", "inner", "on_error", "outer", "thread")
 
-    def __init__(self, outer: Handler) -> None:
+    def __init__(self, outer: Handler, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock()
         self.outer = outer
         self.inner: Handler | None = None
         self.on_error: Callable[[Exception], object] = lambda error: None
@@ -68,6 +71,7 @@ class CallRouter:
     def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Handlers return before the module runs, so the stack is as deep as without us."""
         router = self
+        clock = self.clock
         callee_of = private.callee_of(original)
 
         @never_compiled
@@ -79,6 +83,7 @@ class CallRouter:
             if inner is not None and (inner is NOBODY or router.thread != get_ident()):
                 return callee_of(self)(*args, **kwargs)
             is_profiled = is_profiling()
+            phase = clock.phase
             try:
                 enter = (inner or router.outer).enter
                 leave = run_unprofiled(enter, self, args, kwargs) if is_profiled else enter(self, args, kwargs)
@@ -90,6 +95,8 @@ class CallRouter:
             finally:
                 if router.thread == get_ident():
                     router.inner = inner
+                    if clock.phase != phase:
+                        clock.switch(phase)
             if leave is not None and is_profiled:
                 run_unprofiled(leave, self, output)
             elif leave is not None:

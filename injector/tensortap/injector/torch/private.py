@@ -7,12 +7,16 @@ feature that needs it. Where an older version has another way to the same end, t
 from __future__ import annotations
 
 import functools
+import json
+import math
+import re
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from operator import attrgetter
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -156,6 +160,20 @@ def watch_loaders(undo: ExitStack, drawing: Callable[[Any], Any], delivering: Ca
             patch(undo, iterator, "_next_data", delivering)
 
 
+def watch_loader_processes(undo: ExitStack, starting: Callable[[Any], Any], begun: Callable[[Any], Any]) -> None:
+    """Wraps the method by which a loader starts its processes, and a function that each of them calls first."""
+    feature = "The stacks of a data loader's processes"
+    if _find("utils.data.DataLoader._get_iterator", feature) and _find(
+        "utils.data._DatasetKind.create_fetcher", feature
+    ):
+        patch(undo, dataloader.DataLoader, "_get_iterator", starting)
+        patch(undo, dataloader._DatasetKind, "create_fetcher", begun)
+
+
+def dataset_identity(iterator: Any) -> int:
+    return id(iterator._dataset)
+
+
 def loading_of(iterator: Any) -> Loading:
     return Loading(
         iterator._dataset, iterator._index_sampler, iterator._num_workers, getattr(iterator, "_in_order", True)
@@ -189,7 +207,37 @@ is_forward_ad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled", "Re
 _PROFILER = "Staying out of PyTorch's profiler"
 is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", _PROFILER, _no)
 profile_operators: Callable[[bool], object] = _find("autograd._enable_record_function", _PROFILER, _no)
+_prepared: weakref.WeakSet[Any] = weakref.WeakSet()
 is_autocasting: Callable[[], bool] = _find("_C._is_any_autocast_enabled") or (lambda: True)
+
+
+def is_profiler_in_use() -> bool:
+    """Also while a profiler with a schedule only warms up, or is on another thread."""
+    return is_profiling() or bool(_find("autograd.profiler._is_profiler_enabled")) or bool(_prepared)
+
+
+def watch_profiler(undo: ExitStack, preparing: Callable[[Any], Any]) -> None:
+    """Wraps the first thing that each of PyTorch's profilers does."""
+
+    def noting(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def prepare(profile: Any) -> Any:
+            _prepared.add(profile)
+            return original(profile)
+
+        return prepare
+
+    def forgetting(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def leave(profile: Any, *details: Any) -> Any:
+            _prepared.discard(profile)
+            return original(profile, *details)
+
+        return leave
+
+    if _find("autograd.profiler.profile._prepare_trace", _PROFILER):
+        patch(undo, torch.autograd.profiler.profile, "_prepare_trace", lambda original: preparing(noting(original)))
+        patch(undo, torch.autograd.profiler.profile, "__exit__", forgetting)
 
 
 def is_faking() -> bool:
@@ -258,6 +306,17 @@ def has_compiled() -> bool:
     return bool(getattr(codes, "seen", False))
 
 
+def recompilations() -> Iterator[tuple[CodeType, list[str]]]:
+    """Each function that Dynamo has compiled again, with the guard that failed each time."""
+    for code, failures in list(getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {}).items()):
+        # Each entry of the cache fails once for each compilation, the oldest last. Newer versions number them.
+        numbers = [found[1] for text in failures if (found := re.match(r"\d+/(\d+): ", text))]
+        times = len(set(numbers)) or (math.isqrt(8 * len(failures) + 1) - 1) // 2
+        latest = [re.sub(r"^\d+/\d+: |\s+# .*|\n.*", "", text, flags=re.DOTALL) for text in failures[-times:]]
+        if times and isinstance(code, CodeType):
+            yield code, latest[::-1]
+
+
 def run_eagerly(undo: ExitStack) -> None:
     """Until `undo` is closed, compiled functions run their Python."""
     if hasattr(torch.compiler, "set_stance"):
@@ -265,6 +324,18 @@ def run_eagerly(undo: ExitStack) -> None:
     elif frames := sys.modules.get("torch._dynamo.eval_frame"):
         for name in {"set_eval_frame", "_maybe_set_eval_frame"} & vars(frames).keys():
             patch(undo, frames, name, lambda _: lambda callback: None)
+
+
+# Collectives
+
+
+def last_collective() -> str:
+    """The latest in PyTorch's flight recorder, and its number. Older versions have one only for NCCL."""
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        dump = _find(f"_C._distributed_c10d.{name}")
+        if dump and torch.distributed.is_initialized() and (entries := json.loads(dump()).get("entries")):
+            return f"{entries[-1]['profiling_name']} number {entries[-1]['collective_seq_id']}"
+    return ""
 
 
 # The autograd graph
@@ -282,6 +353,17 @@ _SHAPES = "tensortap_shapes"
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def after_backward_pass(root: Any, callback: Callable[[], None]) -> None:
+    """Has the next backward pass from a node end with the callback, before any that is queued during the pass."""
+
+    @never_compiled
+    def queue(gradients: Any) -> None:
+        _find("autograd.Variable._execution_engine").queue_callback(callback)
+
+    if not getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
+        root.register_prehook(queue)
 
 
 def watch_saved_tensor_hooks(undo: ExitStack) -> None:

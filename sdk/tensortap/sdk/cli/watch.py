@@ -9,7 +9,7 @@ import typer
 
 from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError
-from tensortap.sdk.cli import verdict
+from tensortap.sdk import verdict
 from tensortap.sdk.cli.output import one_line
 
 _SHORTEST_INTERVAL = 0.1

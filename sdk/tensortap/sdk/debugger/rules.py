@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from tensortap.core.config import RuleSpec
 from tensortap.core.config.rules import parse_rules, rule_entry
@@ -83,28 +83,63 @@ class Rule:
         return cls(spec)
 
 
+@dataclass(frozen=True)
 class ProfilerRule:
-    """tensortap has no profiler. This is here to say so."""
+    """A rule on the profile. As for `Rule`, the arguments for a rule's own container and output are ignored."""
 
-    @staticmethod
-    def sagemaker(*args: Any, **kwargs: Any) -> NoReturn:
-        raise ConfigError("Profiler rules are not supported: tensortap records tensors. Use your framework's profiler.")
+    spec: RuleSpec
 
-    custom = sagemaker
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @classmethod
+    def sagemaker(
+        cls,
+        base_config: Any,
+        name: str | None = None,
+        container_local_output_path: str | None = None,
+        s3_output_path: str | None = None,
+        instance_type: str | None = None,
+        volume_size_in_gb: int | None = None,
+        *,
+        actions: Actions = None,
+    ) -> ProfilerRule:
+        """A built-in profiler rule, as in `ProfilerRule.sagemaker(rule_configs.ProfilerReport())`."""
+        if not hasattr(base_config, "rule_parameters"):
+            raise ConfigError("ProfilerRule.sagemaker takes an object such as rule_configs.ProfilerReport().")
+        given = _parameters(base_config.rule_parameters)
+        return cls(_built_in(_spec(name or base_config.rule_name, given, None, None, None, actions)))
+
+    @classmethod
+    def custom(
+        cls,
+        name: str,
+        image_uri: str | None = None,
+        instance_type: str | None = None,
+        volume_size_in_gb: int | None = None,
+        source: Location | None = None,
+        rule_to_invoke: str | None = None,
+        container_local_output_path: str | None = None,
+        s3_output_path: str | None = None,
+        rule_parameters: Mapping[str, Any] | None = None,
+    ) -> ProfilerRule:
+        """The same as `Rule.custom`: any rule can read the profile."""
+        return cls(
+            Rule.custom(name, source=source, rule_to_invoke=rule_to_invoke, rule_parameters=rule_parameters).spec
+        )
 
 
-def rule_entries(rules: Sequence[Rule]) -> list[dict[str, Any]]:
+def rule_entries(rules: Sequence[Rule | ProfilerRule]) -> list[dict[str, Any]]:
     if isinstance(rules, list | tuple):
         rules = [_as_ours(rule) for rule in rules]
-    if not isinstance(rules, list | tuple) or not all(isinstance(rule, Rule) for rule in rules):
+    if not isinstance(rules, list | tuple) or not all(isinstance(rule, Rule | ProfilerRule) for rule in rules):
         raise ConfigError("rules must be a list such as [Rule.sagemaker(rule_configs.dead_relu())].")
     return [rule_entry(rule.spec) for rule in rules]
 
 
 def _as_ours(rule: Any) -> Any:
-    if is_official(rule, "ProfilerRule"):
-        ProfilerRule.sagemaker()
-    if not is_official(rule, "Rule"):
+    if not is_official(rule, "RuleBase"):
         return rule
     arguments = rule_arguments(rule)
     return Rule.custom(**arguments) if "source" in arguments else Rule.sagemaker(**arguments)

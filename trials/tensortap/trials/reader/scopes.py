@@ -14,6 +14,7 @@ import numpy as np
 
 from tensortap.core.format.events.incidents import NON_FINITE
 from tensortap.core.format.segment import Column, Listed
+from tensortap.core.format.usage import USAGE
 from tensortap.core.hidden import HEALTH_PREFIX, REQUESTED_STEPS, is_hidden
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields
@@ -61,8 +62,8 @@ class Scope(View):
     def collections(self) -> dict[str, SavedCollection]:
         return self.stored.collections()
 
-    def usage(self, worker: str) -> Fields:
-        return self.stored.usage(worker)
+    def usage(self, worker: str, column: Column = USAGE) -> Fields:
+        return self.stored.usage(worker, column)
 
     def own_records(self, name: str, worker: str, wanted: Wanted) -> list[Stored]:
         return self.stored.own_records(name, worker, wanted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensortap.core.errors import (
     ConfigError,
@@ -15,6 +15,7 @@ from tensortap.core.errors import (
     did_you_mean,
 )
 from tensortap.core.format.segment import Column, Listed
+from tensortap.core.format.usage import USAGE
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields, Floats
 from tensortap.core.stores import Store
@@ -28,6 +29,24 @@ Wanted = Callable[[Column], bool]
 
 class _PastTheEnd(NoMoreData, StepUnavailable):
     """smdebug raises the one from a wait and the other from a read, and programs catch either."""
+
+
+class WorkerState(NamedTuple):
+    """A worker's process.
+
+    Attributes:
+        ending: Its end marker. None if it has written none.
+        seen: When it last gave a sign of life.
+        stacks: What faulthandler has dumped.
+    """
+
+    name: str
+    rank: int
+    size: int
+    steps: int
+    ending: Mapping[str, Any] | None
+    seen: float
+    stacks: str
 
 
 class Snapshot(ABC):
@@ -94,7 +113,13 @@ class Snapshot(ABC):
     def rule_results(self) -> list[dict[str, Any]]:
         return []
 
-    def usage(self, worker: str) -> Fields:
+    def worker_states(self) -> list[WorkerState]:
+        return []
+
+    def last_output(self) -> str:
+        return ""
+
+    def usage(self, worker: str, column: Column = USAGE) -> Fields:
         """What a worker's process used, as docs/format.md lists it. Empty if that was not recorded."""
         return {}
 

@@ -65,6 +65,11 @@ class TrialReader(Steps):
         return self._index.read(lambda view: view.status())[1]
 
     @property
+    def last_output(self) -> str:
+        """The last lines that a failed job printed, less secrets. Only a launcher keeps them."""
+        return self._index.read(lambda view: view.last_output())
+
+    @property
     def num_workers(self) -> int:
         return len(self.workers())
 

@@ -7,14 +7,17 @@ import os
 import time
 import warnings
 from collections import Counter
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from tensortap.core.errors import FormatError, NewerFormat, ObjectMissing
 from tensortap.core.format.events.base import GapEvent, from_stored
+from tensortap.core.format.events.metrics import with_setup
 from tensortap.core.format.keys import Stream, StreamListing
 from tensortap.core.format.markers import END_STATUSES, LOST_AFTER_SECONDS, read_marker
 from tensortap.core.format.segment import Column, Listed
+from tensortap.core.format.usage import USAGE
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields
 from tensortap.core.stores import Store
@@ -23,9 +26,11 @@ from tensortap.trials.reader.attempts import Attempt
 from tensortap.trials.reader.cache import CachedReads, in_parallel
 from tensortap.trials.reader.collection import SavedCollection
 from tensortap.trials.reader.records import Stored, join_shards
-from tensortap.trials.reader.snapshot import Snapshot, Wanted
+from tensortap.trials.reader.snapshot import Snapshot, Wanted, WorkerState
 from tensortap.trials.reader.timeline import StepRange, Timeline
 from tensortap.trials.reader.worker import Worker
+
+_MOST_STACK_BYTES = 1 << 20
 
 
 def rules_key(host: Stream) -> str:
@@ -43,8 +48,8 @@ class View(Snapshot):
         known = {worker.listing.stream: worker for worker in earlier.workers} if earlier else {}
         self.workers: list[Worker] = []
         ranks: Counter[int] = Counter()
-        for listing in sorted(attempt.workers, key=lambda found: (found.stream.rank, found.stream)):
-            rank = listing.stream.rank
+        for listing in sorted(attempt.workers, key=lambda found: (attempt.rank_of(found.stream), found.stream)):
+            rank = attempt.rank_of(listing.stream)
             same = known.get(listing.stream)
             name = f"worker_{rank}.{ranks[rank]}" if ranks[rank] else f"worker_{rank}"
             ranks[rank] += 1
@@ -139,7 +144,8 @@ class View(Snapshot):
 
     def metadata(self) -> dict[str, Any]:
         first = [*(worker.listing for worker in self.workers[:1]), *self.attempt.hosts[:1]]
-        return {key: value for one in first if one.started for key, value in self.marker(one.stream.start_key).items()}
+        facts = {key: value for one in first if one.started for key, value in self.marker(one.stream.start_key).items()}
+        return with_setup(facts, self.workers[0].contents.events if self.workers else ())
 
     def gaps(self) -> list[Gap]:
         events = [from_stored(GapEvent, stored) for stored in self.events(GapEvent.type)]
@@ -150,6 +156,10 @@ class View(Snapshot):
             if not (worker.listing.ended or self.is_running):
                 reason = "The process was ended before it could write them."
                 gaps.append(Gap("The last few seconds", reason, worker=worker.name, lost=True))
+        size = max((one.stream.size for one in self.attempt.workers), default=0)
+        if not self.is_running and (absent := size - len({one.stream.rank for one in self.attempt.workers})) > 0:
+            reason = "They ran no model, or wrote elsewhere: all hosts need one shared folder or s3:// path."
+            gaps.append(Gap(f"{absent} of {size} workers", reason))
         if not (self.catalogue or self.is_running or any(gap.what == NOTHING for gap in gaps)):
             causes = [gap.reason for gap in faults] + [event.reason for event in events if event.count]
             gaps.insert(0, Gap(NOTHING, causes[0] if causes else self._why_no_step()))
@@ -157,7 +167,10 @@ class View(Snapshot):
 
     def _why_no_step(self) -> str:
         if not self.workers:
-            return "No Python process with tensortap installed ran a model or an optimizer of a supported framework."
+            return (
+                "No Python process ran a model or an optimizer of a supported framework. To be recorded, it needs "
+                "Python 3.10+ and NumPy, and either tensortap or the PYTHONPATH that `tensortap run` sets."
+            )
         if all(worker.listing.ended for worker in self.workers):
             return "The process ended without saving a tensor."
         return "The process was ended before it wrote its first step."
@@ -228,8 +241,37 @@ class View(Snapshot):
         except ObjectMissing:
             return []
 
-    def usage(self, worker: str) -> Fields:
-        return self.workers[self.worker_names.index(worker)].usage()
+    def usage(self, worker: str, column: Column = USAGE) -> Fields:
+        return self.workers[self.worker_names.index(worker)].usage(column)
+
+    def worker_states(self) -> list[WorkerState]:
+        return [
+            WorkerState(
+                worker.name,
+                worker.listing.stream.rank,
+                worker.listing.stream.size,
+                _progress(worker, ModeKeys.TRAIN),
+                self._ending(worker.listing),
+                worker.listing.last_seen,
+                self._stacks(worker.listing),
+            )
+            for worker in self.loaded
+        ]
+
+    def last_output(self) -> str:
+        endings = [ending for one in self.attempt.supervisors if (ending := self._ending(one)) and "detail" in ending]
+        return str(min(endings, key=lambda ending: ending["time"])["detail"]) if endings else ""
+
+    def _ending(self, listing: StreamListing) -> dict[str, Any] | None:
+        ending = self.read_marker(listing.stream.end_key) if listing.ended else None
+        return {} if isinstance(ending, FormatError) else ending
+
+    def _stacks(self, listing: StreamListing) -> str:
+        key = listing.stream.stacks_key
+        with suppress(ObjectMissing):  # the worker has just ended
+            if self._reads.sizes.get(key) and not listing.ended:
+                return self.store.read(key, 0, _MOST_STACK_BYTES).decode(errors="replace")
+        return ""
 
     def columns(self, name: str) -> list[Column]:
         return list(dict.fromkeys(column for worker in self.loaded for column in worker.columns.get(name, ())))

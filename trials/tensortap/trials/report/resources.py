@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from tensortap.core.statistics import Fields, Floats
-from tensortap.trials.analysis.stored import timeline_with_times, usage_of
+from tensortap.trials.analysis.stored import usage_of
 from tensortap.trials.analysis.tensor_series import Series
+from tensortap.trials.analysis.timing import step_seconds
 from tensortap.trials.report.charts import Chart, Line, line, line_with_trend
 from tensortap.trials.report.run import Run
-from tensortap.trials.words import number, percent
+from tensortap.trials.words import duration, percent
 
 _MIB = 1 << 20
 #: The kernel counts CPU time in ticks, so a share of less time than this is noise.
@@ -32,7 +33,8 @@ class Resources:
         self.step_times = Series()
         self.usage = dict[str, Fields]()
         with run.surviving("The times of steps"):
-            self.step_times = _step_times(run)
+            steps, seconds = step_seconds(run.trial, run.mode)
+            self.step_times = Series(steps, 1000 * seconds)
         for worker in run.workers:
             with run.surviving(f"The CPU and memory of {worker}"):
                 if found := usage_of(run.trial, worker):
@@ -98,24 +100,7 @@ def resource_charts(measured: Sequence[Resources]) -> list[Chart]:
     ]
 
 
-def duration(seconds: float) -> str:
-    unit, size = next(
-        one for one in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)) if seconds >= one[1] or one[1] < 1
-    )
-    return f"{number(seconds / size)} {unit}"
-
-
 def _rate(usage: Fields, total: Floats) -> Floats:
     """The growth of a total per second, since the record before."""
     seconds = np.diff(usage["time"], prepend=np.nan)
     return np.where(seconds >= _SHORTEST_SECONDS, np.diff(total, prepend=np.nan) / seconds, np.nan)
-
-
-def _step_times(run: Run) -> Series:
-    timeline, times = timeline_with_times(run.trial)
-    steps, rows = timeline.select(timeline.keys, run.mode)
-    apart = np.diff(steps)
-    seconds = np.diff(times[rows])
-    is_known = np.isfinite(seconds) & (seconds >= 0)
-    is_alone = is_known & (np.diff(timeline.globals[rows]) == apart)
-    return Series(steps[1:], 1000 * seconds / apart).where(is_alone)

@@ -16,11 +16,6 @@ from tensortap.trials.rules.sagemaker import RULES
 from tensortap.trials.trial import Trial
 
 XGBOOST_RULES = ("CreateXgboostReport", "FeatureImportanceOverweight", "TreeDepth")
-PROFILER_RULES = (
-    *("BatchSize", "CPUBottleneck", "Dataloader", "GPUMemoryIncrease", "IOBottleneck", "LoadBalancing"),
-    *("LowGPUUtilization", "MaxInitializationTime", "OverallFrameworkMetrics", "OverallSystemUsage"),
-    *("ProfilerReport", "StepOutlier"),
-)
 
 
 class Diagnose(Rule):
@@ -49,11 +44,6 @@ def charts_of(name: str) -> Sequence[ChartSpec]:
 def refuse_unsupported(name: str) -> None:
     if plain(name) in map(plain, XGBOOST_RULES):
         raise ConfigError(f"{name} is a rule for XGBoost, which tensortap does not record. Remove it.")
-    if plain(name) in map(plain, PROFILER_RULES):
-        raise ConfigError(
-            f"{name} is a profiler rule, and tensortap records tensors, not the use of the machine. Remove it, and "
-            "use your framework's profiler."
-        )
 
 
 def built_in_rule(spec: RuleSpec) -> Rule:

@@ -65,8 +65,11 @@ class _Evaluator:
 
     def _check(self, spec: RuleSpec) -> dict[str, Any]:
         began = time.process_time()
-        if self._first_attempt is None:  # earlier ones are of other jobs that wrote to this path
-            self._first_attempt = Index(self._store, -1, None).launch_attempts[0]
+        first = Index(self._store, -1, None).launch_attempts[0]  # earlier ones are of other jobs that wrote here
+        if self._first_attempt is None or first < self._first_attempt:  # hosts turn out to be one launch
+            self._first_attempt = first
+            self._attempts.clear()
+            self._trials.clear()
         while True:
             number = self._attempts.setdefault(spec.name, self._first_attempt)
             trial = self._trial(number)

@@ -18,10 +18,12 @@ from tensortap.injector.patches import patch
 from tensortap.injector.session import Session
 from tensortap.injector.torch import context, private
 from tensortap.injector.torch.call_router import NOBODY, Args, CallRouter, Kwargs, Leave
+from tensortap.injector.torch.intercept.existing import ExistingOptimizers
 from tensortap.injector.torch.intercept.outside_steps import watch_script
 from tensortap.injector.torch.intercept.tracker import Tracker
 from tensortap.injector.torch.model.fresh_models import FreshModels
 from tensortap.injector.torch.private import dynamo_callback, never_compiled, set_dynamo_callback
+from tensortap.injector.torch.profiling import TorchProfiling
 from tensortap.injector.torch.script.notes import ScriptNotes
 
 Function = Callable[..., Any]
@@ -30,9 +32,9 @@ Function = Callable[..., Any]
 def attach(session: Session) -> ExitStack:
     # Its first use imports a module. Inside a profile, PyTorch 2.13 then reads a freed name, and whether that crashes
     # depends on what has reused the memory.
-    with torch.profiler.record_function("tensortap"):
-        entry = _Entry(session)
     with ExitStack() as undo:
+        with torch.profiler.record_function("tensortap"):
+            entry = _Entry(session, TorchProfiling(session, undo))
         patch(undo, nn.Module, "__call__", entry.router.wrap)
         patch(undo, torch.autograd, "backward", functools.partial(entry.passing_to, Tracker.backward))
         patch(undo, Optimizer, "__init__", entry.optimizer_init)
@@ -44,6 +46,7 @@ def attach(session: Session) -> ExitStack:
             clip = entry.passing_to(Tracker.clip, getattr(nn.utils, name))
             for module in (nn.utils, nn.utils.clip_grad):
                 patch(undo, module, name, functools.partial(_instead, clip))
+        entry.existing.attach(undo)
         watch_script(undo, session, entry.notes)
         private.watch_saved_tensor_hooks(undo)
         undo.callback(entry.stop)
@@ -96,11 +99,12 @@ class _Entry:
     Each attempt has a tracker of its own.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, profiling: TorchProfiling) -> None:
         self._session = session
-        self.router = CallRouter(self)
-        self.notes = ScriptNotes()
+        self.router = CallRouter(self, profiling.clock)
+        self.notes = ScriptNotes(profiling)
         self._optimizers: list[weakref.ref[Optimizer]] = []
+        self.existing = ExistingOptimizers(functools.partial(self.passing_to, Tracker.step), self.notes)
         self._fresh = FreshModels()
         self._tracker: Tracker | None = None
         self._stopped = False
@@ -121,7 +125,7 @@ class _Entry:
         if self._tracker is None and next(nn.Module.parameters(module), None) is None:
             return None
         tracker = self._tracker
-        if tracker is None or self._fresh.may_begin:
+        if tracker is None or self._fresh.may_begin or self.existing.are_waiting:
             tracker = self._current(module)
         return None if tracker is None else tracker.enter(module, args, kwargs)
 
@@ -129,7 +133,9 @@ class _Entry:
         return context.run_unobserved(self._start, module)  # type: ignore[no-any-return]
 
     def _start(self, module: nn.Module | None) -> Tracker | None:
-        if self._tracker is not None and self._tracker.is_replaced_by(module):
+        if self.existing.are_waiting and not self._stopped:
+            self._session.recorder().guard("earlier optimizers", self.existing.hand_over, module, self._optimizers)
+        if self._tracker is not None and self._fresh.may_begin and self._tracker.is_replaced_by(module):
             self._session.next_attempt()
             self._optimizers[:] = self._fresh.begin_attempt()
             self._tracker = None

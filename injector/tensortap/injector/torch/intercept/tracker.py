@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.monitors.builtin import monitors_for
 from tensortap.injector.monitors.spikes import Spikes
+from tensortap.injector.profiling import clock as phases
 from tensortap.injector.recording.lineage import MOST_ATTEMPTS
 from tensortap.injector.recording.recorder import Recorder
 from tensortap.injector.torch import context, private
@@ -60,6 +61,9 @@ class Tracker:
     ) -> None:
         self._recorder = recorder
         self._router = router
+        self._profiling = notes.profiling
+        self._clock = router.clock
+        self._is_evaluating = self._has_peers = False
         self._fresh = fresh
         self._guard_unobserved: Guard = partial(context.run_unobserved, recorder.guard)
         recorder.locate = context.rank_and_size
@@ -84,7 +88,7 @@ class Tracker:
         add_probes(Loop(recorder, monitors, training, optimizers, notes))
         optimizers.models.before_removal = self._release
         self._thread = current_thread()
-        router.thread = get_ident()
+        router.thread = self._clock.thread = get_ident()
         self._trained = self._in_step = self._stepped = self._finished = False
         recorder.before_close.append(self._finish)
         recorder.under_way = self._under_way
@@ -118,7 +122,10 @@ class Tracker:
         if training.phase.is_non_finite or forward.has_bad_loss:
             guard(SkippedSteps.part, self._skipped.check_backward, root)
         guard(Training.part, training.before_backward, root)
+        if self._has_peers and root is not None:
+            guard("the time of communication", self._profiling.time_communication, root)
         inner = router.inner
+        phase = self._clock.switch(phases.BACKWARD)
         try:
             router.inner = NOBODY  # checkpointing runs layers again in here; those are no new calls
             forward.in_backward = True
@@ -127,6 +134,7 @@ class Tracker:
             self._note_error("backward", error)
             raise
         finally:
+            self._clock.switch(phase)
             router.inner = inner
             forward.in_backward = False
         guard(Training.part, training.after_backward, root)
@@ -138,6 +146,7 @@ class Tracker:
             return run(*args, **kwargs)
         has_closure = bool(len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
         guard(Training.part, self._training.before_update, args[0], has_closure)
+        phase = self._clock.switch(phases.UPDATE)
         try:
             self._in_step = self._stepped = True
             return run(*args, **kwargs)
@@ -145,6 +154,7 @@ class Tracker:
             self._note_error("update", error)
             raise
         finally:
+            self._clock.switch(phase)
             self._in_step = False
             if self._forward.pending:  # the closure returned without a backward pass
                 guard(SkippedSteps.part, self._skipped.check_closure)
@@ -191,7 +201,7 @@ class Tracker:
             if busy or (self._trained and not trains and self._thread.is_alive()):
                 return None
             self._thread = current_thread()
-            self._router.thread = get_ident()
+            self._router.thread = self._clock.thread = get_ident()
         self._trained |= trains
         if self._forward.watch.events_left:
             self._forward.watch.stop()
@@ -209,6 +219,7 @@ class Tracker:
             return None
         if is_loss_module(module):
             self._router.inner = NOBODY
+            self._profiling.begin_call(self._is_evaluating)
             return partial(guard, _LOSSES, forward.loss_module, (args, kwargs) if kwargs else args)
         if (layer := self._optimizers.models.locate(module)) is None:
             return None
@@ -217,7 +228,12 @@ class Tracker:
             self._recorder.guard(SkippedSteps.part, self._skipped.check_call, layer)
         training.before_call()
         if (call := forward.begin(layer, module, args, kwargs, training.due, training.kept_bytes())) is None:
+            self._profiling.begin_call(self._is_evaluating)
             return None
+        if call.callee.count & (call.callee.count - 1) == 0:
+            self._look_around(layer.model)
+        self._is_evaluating = call.mode is not ModeKeys.TRAIN and not (call.with_grad and call.training)
+        self._profiling.begin_call(self._is_evaluating)
         if (observer := forward.observer(call)) is None:
             self._router.inner = call.trace or NOBODY
             return partial(guard, _FORWARD, forward.end, call)
@@ -225,6 +241,12 @@ class Tracker:
         inner_loss = partial(self._guard_unobserved, _LOSSES, forward.loss_module)
         self._router.inner = LayerCalls(self._router, observer, self._recorder.guard, call.trace, inner_loss, layer)
         return partial(self._end_watched, guard, call, observer, args, kwargs)
+
+    def _look_around(self, model: Model) -> None:
+        """Notes for the profiler where the model is, and whether other ranks train with it."""
+        self._has_peers = self._recorder.options.profile and context.rank_and_size()[1] > 1
+        for parameter in model.parameters[:1]:
+            self._profiling.note_weight(parameter.tensor)
 
     def _end_watched(
         self, guard: Guard, call: Call, seen: Activations, args: Args, kwargs: Kwargs, module: nn.Module, output: Any

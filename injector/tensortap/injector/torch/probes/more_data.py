@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
-import sys
 import weakref
 from collections.abc import Iterator
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from tensortap.injector.profiling.frames import variables_of
 from tensortap.injector.torch import private
 from tensortap.injector.torch.context import script_frames
 
@@ -125,7 +124,7 @@ def _looks_random(batch: torch.Tensor) -> bool:
 def _script_objects() -> Iterator[Any]:
     """The variables of the script's running functions, and what they hold. No code of the script's is run."""
     seen: set[int] = set()
-    level = [value for frame in script_frames() for value in _variables(frame)]
+    level = [value for frame in script_frames() for value in variables_of(frame).values()]
     for _ in range(_DEPTH + 1):
         level = list({id(item): item for item in level if id(item) not in seen}.values())[:_MOST_OBJECTS]
         seen.update(map(id, level))
@@ -143,12 +142,3 @@ def _members(item: Any) -> Any:
         return object.__getattribute__(item, "__dict__").values()
     except AttributeError:
         return ()
-
-
-def _variables(frame: FrameType) -> list[Any]:
-    local = frame.f_locals
-    values = [*local.values(), *(value for name, value in frame.f_globals.items() if not name.startswith("__"))]
-    # Before Python 3.13 this is a snapshot that stays with the frame, and would keep a graph or a model alive.
-    if type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(local) <= 3:
-        local.clear()
-    return values

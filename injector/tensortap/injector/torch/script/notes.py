@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensortap.injector.torch import context
+from tensortap.injector.torch.profiling import TorchProfiling
 from tensortap.injector.torch.script.checkpoints import Checkpoints
 from tensortap.injector.torch.script.loaders import Loaders
 
@@ -17,6 +18,7 @@ _MOST_SCHEDULERS = 16
 class ScriptNotes:
     """`schedulers` has those that no tracker has taken yet, each with the line that made it."""
 
+    profiling: TorchProfiling
     loaders: Loaders = field(default_factory=Loaders)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     schedulers: list[tuple[weakref.ref[Any], str]] = field(default_factory=list)

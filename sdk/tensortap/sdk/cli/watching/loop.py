@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
+from collections.abc import Iterable
 
 from tensortap.core.errors import StoreError, TrialNotFound
-from tensortap.sdk.cli import verdict
 from tensortap.sdk.cli.watching.progress import progress_of
 from tensortap.sdk.cli.watching.screen import Screen
 from tensortap.trials import Diagnosis, Trial, create_trial, diagnose
+from tensortap.trials.analysis.stored import worker_states
 from tensortap.trials.facts import gap_text
+from tensortap.trials.rules import Finding, evaluate
 from tensortap.trials.rules.builtin.completeness import incomplete_record
+from tensortap.trials.rules.builtin.hangs import hang
+from tensortap.trials.verdict_display import finding_lines
 
 #: The largest shares of our time for reading progress and for the rules. A long job is thus polled less often.
 _PROGRESS_SHARE = 0.1
@@ -48,7 +51,7 @@ class Watcher:
         trial.dynamic_refresh = False  # one listing for each poll
         self._attempt = trial.attempt
         self._said: set[tuple[str, ...]] = set()
-        self._diagnosed: tuple[int, int] = 0, 0
+        self._diagnosed: tuple[int, bool] = 0, False
         self._rules_due = 0.0
         self._failing_since: float | None = None
 
@@ -76,7 +79,7 @@ class Watcher:
             self._screen.say([f"The job {news}. Following attempt {trial.attempt}."])
             self._attempt = trial.attempt
             self._said = set()
-            self._diagnosed = 0, 0
+            self._diagnosed = 0, False
         self._screen.show(progress := progress_of(trial))
         new = [gap for gap in trial.gaps if self._is_new("gap", gap.what.partition(" (")[0], gap.reason)]
         self._screen.say(f"GAP {gap_text(gap)}" for gap in new)
@@ -86,14 +89,18 @@ class Watcher:
         """Runs the rules when they are due, or at once after a first NaN."""
         began = time.monotonic()
         state = (self._trial.step_count(), self._trial.incident() is not None)
+        if any(worker.stacks for worker in worker_states(self._trial)):  # one stands still
+            self._say(evaluate(hang, self._trial).findings)
         if state == self._diagnosed or (began < self._rules_due and state[1] == self._diagnosed[1]):
             return
         diagnosis = diagnose(self._trial)
         self._diagnosed = state
         self._rules_due = began + (time.monotonic() - began) / _RULES_SHARE
-        findings = (one for one in diagnosis.findings if one.rule != incomplete_record.name)  # it repeats the gaps
+        self._say(one for one in diagnosis.findings if one.rule != incomplete_record.name)  # it repeats the gaps
+
+    def _say(self, findings: Iterable[Finding]) -> None:
         new = tuple(one for one in findings if self._is_new("finding", one.rule, one.severity, one.where))
-        self._screen.say(verdict.finding_lines(dataclasses.replace(diagnosis, findings=new), self._screen.width))
+        self._screen.say(finding_lines(Diagnosis(new, (), ()), self._screen.width))
 
     def _is_new(self, *key: str) -> bool:
         is_new = key not in self._said

@@ -14,11 +14,14 @@ from tensortap.core.statistics import Floats
 from tensortap.trials import Trial
 from tensortap.trials.analysis.curves import of_kind, scalar_curve
 from tensortap.trials.analysis.evaluations import evaluation_curve
-from tensortap.trials.analysis.stored import timeline_of, training_mode
+from tensortap.trials.analysis.stored import last_sign_of_life, timeline_of, training_mode, worker_states
 
 _MOST_LOSSES = 3
 _MOST_RATES = 3
 _SPEED_SECONDS = 30.0
+#: A speed is out of date when no step has come for this long, and for this many steps' time.
+_QUIET_SECONDS = 8.0
+_QUIET_STEPS = 10
 #: A trend sets the last fifth of the loss, but no more than this, against as many values before.
 _SHORTEST_WINDOW = 4
 _LONGEST_WINDOW = 2000
@@ -71,6 +74,9 @@ def _speed(trial: Trial, mode: ModeKeys) -> str:
     first = min(int(np.argmax(times >= times[-1] - _SPEED_SECONDS)), len(steps) - 2)
     if not (seconds := (times[-1] - times[first]) / (steps[-1] - steps[first])) > 0:
         return ""
+    is_quiet = last_sign_of_life(trial) - timeline.times.max() > max(_QUIET_SECONDS, _QUIET_STEPS * seconds)
+    if trial.status == "running" and (is_quiet or any(worker.stacks for worker in worker_states(trial))):
+        return " (standing still)"
     number = 1 / seconds if seconds <= 1 else seconds
     return f" ({number:.{'0f' if number >= 100 else '3g'}} {'steps/s' if seconds <= 1 else 's/step'})"
 

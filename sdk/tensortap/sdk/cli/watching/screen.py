@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tensortap.sdk.cli.output import console, one_line
-from tensortap.sdk.cli.verdict import terminal_width
 from tensortap.sdk.cli.watching.progress import Progress
+from tensortap.sdk.verdict import terminal_width
 
 #: A running job with no new step is said to be so after this long, and in plain lines again each time that passes.
 _QUIET_SECONDS = 60
@@ -22,7 +22,7 @@ _QUIET_SECONDS = 60
 class Screen:
     def __init__(self, live: Live | None) -> None:
         self._live = live
-        self._shown: tuple[str, int, int] = "", -1, 0
+        self._shown: tuple[str, int, int, str] = "", -1, 0, ""
         self._moved_at = time.monotonic()
 
     @property
@@ -43,7 +43,7 @@ class Screen:
         quiet = int(time.monotonic() - self._moved_at) * (progress.status == "running")
         status = progress.status + f" (no new step for {quiet} s)" * (quiet >= _QUIET_SECONDS)
         before = self._shown
-        self._shown = (progress.status, progress.steps, quiet // _QUIET_SECONDS)
+        self._shown = (progress.status, progress.steps, quiet // _QUIET_SECONDS, progress.rows[0].text)
         if self._live:
             table = Table.grid(padding=(0, 2))
             has_bars = not self._live.console.options.ascii_only

@@ -27,6 +27,7 @@ LAYERS = need("layers", save_interval="auto", reductions=[*_MOMENTS, "dead_units
 DATA = "the data"
 WIRING = "the model's wiring"
 LOOP = "the training loop"
+SPEED = "time and memory"
 NUMBERS = "the losses, weights, gradients and activations"
 
 # Symptoms that several faults have in common, for `explains`.

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensortap.core.format.events.incidents import CRASH
+from tensortap.core.peers import is_lost_peer
 from tensortap.trials.analysis.record import CannotRun, Record
 from tensortap.trials.facts import shown_reason
+from tensortap.trials.profile.standing import Standings
 from tensortap.trials.reader.incident import Incident
+from tensortap.trials.reader.snapshot import WorkerState
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.words import as_layer, counted, listed
 
 _MOST_GAPS = 6
+_MOST_LINES = 5
+_LONGEST_LINE = 200
 
 
 @rule(order=290, charts=[], applies_to="job")
@@ -43,17 +48,58 @@ def run_ended_badly(record: Record) -> Iterator[Finding]:
     steps = record.trial.step_count(record.mode)
     if status == "completed" and record.trial.status_reason:
         raise CannotRun(shown_reason(record.trial))
-    crashes = [incident for incident in record.trial.incidents() if incident.kind == CRASH]
+    if status not in ("failed", "lost", "stopped"):
+        return
+    standings = Standings(record.trial)
+    first = _first_to_fail(standings)
+    crashes = [one for one in record.trial.incidents() if one.kind == CRASH and first in (None, one.worker)]
     if status == "failed" and crashes:
         yield _crash(record, crashes[0])
-    elif status in ("failed", "lost", "stopped"):
-        verb = "failed" if status == "failed" else f"was {status}"
-        yield Finding(
-            f"The run {verb} after {counted(steps, 'training step')}. {shown_reason(record.trial)}".strip(),
-            "" if status == "stopped" else "See the script's output. The other findings cover the steps before that.",
-            steps,
-            severity="note" if status == "stopped" else "error",
-        )
+        return
+    verb = "failed" if status == "failed" else f"was {status}"
+    parts = [f"The run {verb} after {counted(steps, 'training step')}.", shown_reason(record.trial)]
+    standing = standings.by_worker.get(first or "") if status != "stopped" else None
+    several = len(standings.states) > 1
+    if standing and (several or standing.signal):
+        how = f"died of {standing.signal}" if standing.signal else "failed"
+        parts.append(f"{f'{first} was the first: it' if several else 'It'} {how} in {standing.place}.")
+    elif first and several and status != "stopped":
+        parts.append(f"{first} failed first.")
+    yield Finding(
+        " ".join(filter(None, (*parts, _last_words(record)))),
+        "" if status == "stopped" else f"{_where_output_is(record)} The other findings cover the steps before that.",
+        steps,
+        str(standing.place.frame) if standing else "",
+        "note" if status == "stopped" else "error",
+    )
+
+
+def _first_to_fail(standings: Standings) -> str | None:
+    """The worker that died of a signal, or else the first that failed by itself. Others only lose it as a peer."""
+    states = standings.states
+    died = [name for name, one in standings.by_worker.items() if one.signal]
+    failed = sorted((one for one in states if (one.ending or {}).get("status") == "failed"), key=_end_time)
+    by_itself = [one.name for one in failed if not is_lost_peer(str((one.ending or {}).get("reason")))]
+    vanished = [one.name for one in states if one.ending is None]
+    return next(iter([*died, *by_itself, *vanished[: len(vanished) == 1]]), None)
+
+
+def _end_time(state: WorkerState) -> float:
+    return float((state.ending or {})["time"])
+
+
+def _last_words(record: Record) -> str:
+    """The last lines that the job printed, up to its traceback."""
+    printed = record.trial.last_output.partition("Traceback (most recent call last)")[0]
+    lines = [line.strip() for line in printed.splitlines() if line.strip() and not line.startswith("tensortap:")]
+    lines = [line if len(line) < _LONGEST_LINE else f"...{line[-_LONGEST_LINE:]}" for line in lines[-_MOST_LINES:]]
+    return f"Its last output: {' | '.join(lines)}" if lines else ""
+
+
+def _where_output_is(record: Record) -> str:
+    if record.trial.last_output:
+        return "create_trial(path).last_output has the end of its output, with any traceback."
+    return "See the script's output."
 
 
 def _crash(record: Record, incident: Incident) -> Finding:
@@ -75,8 +121,8 @@ def _crash(record: Record, incident: Incident) -> Finding:
         message += f" The batch is samples {listed(list(map(str, indices)))} of the data set."
     saved = " create_trial(path).incidents()[-1] has that step's batch." * ("batch" not in incident.missing)
     return Finding(
-        f"{message} {shown_reason(record.trial)}".strip(),
-        f"See the traceback in the script's output.{saved}",
+        " ".join(filter(None, (message, shown_reason(record.trial), _last_words(record)))),
+        f"{_where_output_is(record)}{saved}",
         incident.step,
         incident.layer or place,
         "error",

@@ -1,4 +1,4 @@
-"""SageMaker Debugger's built-in tensor rules, under their names and parameters. docs/rules.md says how they differ."""
+"""SageMaker Debugger's built-in rules, under their names and parameters. docs/rules.md says how they differ."""
 
 from tensortap.trials.rules.sagemaker.activations import DeadRelu, SaturatedActivation
 from tensortap.trials.rules.sagemaker.base import BuiltIn
@@ -6,6 +6,7 @@ from tensortap.trials.rules.sagemaker.classes import ClassImbalance, Confusion
 from tensortap.trials.rules.sagemaker.initialization import PoorWeightInitialization
 from tensortap.trials.rules.sagemaker.inputs import CheckInputImages, NLPSequenceRatio
 from tensortap.trials.rules.sagemaker.losses import LossNotDecreasing, Overfit, Overtraining
+from tensortap.trials.rules.sagemaker.profiler import PROFILER_RULES
 from tensortap.trials.rules.sagemaker.runs import SimilarAcrossRuns, StalledTrainingRule
 from tensortap.trials.rules.sagemaker.tensors import AllZero, ExplodingTensor, TensorVariance, UnchangedTensor
 from tensortap.trials.rules.sagemaker.updates import VanishingGradient, WeightUpdateRatio
@@ -29,6 +30,7 @@ RULES: tuple[type[BuiltIn], ...] = (
     UnchangedTensor,
     VanishingGradient,
     WeightUpdateRatio,
+    *PROFILER_RULES,
 )
 
-__all__ = ["RULES", "BuiltIn"]
+__all__ = ["PROFILER_RULES", "RULES", "BuiltIn"]

@@ -1,0 +1,76 @@
+"""Reads running frames, without running any of their code."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from tensortap.core.stacks import Frame
+
+#: Calls that have no frame of their own, by what they show.
+_CALLS = {
+    **dict.fromkeys(("to", "cuda", "pin_memory"), "copy"),
+    **dict.fromkeys(("item", "tolist", "cpu", "synchronize", "_cuda_synchronize"), "device_wait"),
+    "sleep": "sleep",
+}
+_DEEPEST = 256
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame. Before Python 3.12, a garbage collection inside that call can deadlock."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    try:
+        gc.disable()
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
+    stack = []
+    while frame is not None and len(stack) < _DEEPEST:
+        code = frame.f_code
+        stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
+        frame = frame.f_back
+    return tuple(stack)
+
+
+def calls_at(frame: FrameType) -> frozenset[str]:
+    """What the calls on a frame's current line show: a `copy` to a device, a `device_wait` or a `sleep`."""
+    code = frame.f_code
+    return _calls_by_line(code).get(frame.f_lineno, frozenset()) if _CALLS.keys() & code.co_names else frozenset()
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_by_line(code: CodeType) -> dict[int, frozenset[str]]:
+    starts = dict(dis.findlinestarts(code))
+    found: dict[int, frozenset[str]] = {}
+    line = 0
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opcode in dis.hasname and instruction.argval in _CALLS:
+            found[line] = found.get(line, frozenset()) | {_CALLS[instruction.argval]}
+    return found
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A frame's local variables, and the global ones of its module."""
+    local = frame.f_locals
+    variables = {name: value for name, value in {**frame.f_globals, **local}.items() if not name.startswith("__")}
+    # Before Python 3.13 this is a snapshot that stays with the frame, and would keep a graph or a model alive.
+    if type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(local) <= 3:
+        local.clear()
+    return variables

@@ -1,0 +1,91 @@
+"""Samples the stacks of this process's threads."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Iterator
+from threading import get_ident
+from types import FrameType
+
+from tensortap.core.stacks import Frame, Summary, summarize
+from tensortap.injector.profiling.clock import jitter
+from tensortap.injector.profiling.frames import calls_at, current_frames, stack_of
+
+#: The time between samples grows from the one to the other, so that a short run has enough and a long one pays little.
+_SHORTEST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.1
+_PAUSE_PER_SECOND = 1 / 200
+_PAUSE_BESIDE_A_PROFILER = 1.0
+_MOST_REMEMBERED = 4096
+_NEED_A_DEVICE = frozenset(("copy", "device_wait"))
+_WAITING = {"wait", "_wait_for_tstate_lock", "select", "poll", "_worker", "accept", "_recv", "join", "get", "put"}
+
+
+def pause(seconds_so_far: float, count: int) -> float:
+    """The time until the next sample. A profiler of the script's would record this thread too, so it is then rare."""
+    monitoring = getattr(sys, "monitoring", None)
+    if sys.getprofile() is not None or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)):
+        return _PAUSE_BESIDE_A_PROFILER
+    return min(max(seconds_so_far * _PAUSE_PER_SECOND, _SHORTEST_PAUSE), _LONGEST_PAUSE) * jitter(count)
+
+
+def leave_signals_to_others() -> None:
+    """A signal must interrupt the script's own threads, or wait while the script blocks it."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+
+class Sampler:
+    """Summarizes stacks, and remembers the summaries, since a loop is at the same few places again and again.
+
+    Attributes:
+        loop: The script's functions that were running at the end of a step.
+    """
+
+    def __init__(self) -> None:
+        self.loop: frozenset[str] = frozenset()
+        self.is_on_device = False
+        self._known: dict[tuple[Frame, ...], Summary] = {}
+
+    def learn_loop(self, thread: int | None) -> None:
+        stack = stack_of(current_frames().get(thread or 0))
+        if names := {frame.function for frame in stack if frame.origin == "script"} - self.loop:
+            self.loop |= names
+            self._known = {}
+
+    def sample(self, training: int | None) -> tuple[Summary | None, list[Summary]]:
+        """The training thread's stack, and those of other threads that are at work in the script's own code."""
+        frames = current_frames()
+        own = frames.pop(training or 0, None)
+        frames.pop(get_ident(), None)
+        return own and self._summary(own), list(self._at_work(frames))
+
+    def sample_inside(self, thread: int, function: str) -> Summary | None:
+        """A thread's stack from the innermost call of that function on, if it is in one."""
+        frame = current_frames().get(thread)
+        stack = stack_of(frame)
+        depth = next((depth for depth, one in enumerate(stack) if one.function == function), None)
+        return None if frame is None or depth is None else self._summary(frame, stack[: depth + 1])
+
+    def others(self, training: int | None) -> list[Summary]:
+        """The stacks of all other threads that are in the script's own code, at work or not."""
+        summaries = [self._summary(frame) for ident, frame in current_frames().items() if ident != training]
+        return [summary for summary in summaries if summary.frames]
+
+    def _at_work(self, frames: dict[int, FrameType]) -> Iterator[Summary]:
+        for frame in frames.values():
+            code = frame.f_code
+            is_waiting = code.co_name in _WAITING and Frame(code.co_filename, 0, "").origin == "python"
+            if not is_waiting and (summary := self._summary(frame)).frames:
+                yield summary
+
+    def _summary(self, frame: FrameType, stack: tuple[Frame, ...] = ()) -> Summary:
+        stack = stack or stack_of(frame)
+        if (summary := self._known.get(stack)) is None:
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known = {}
+            summary = summarize(stack, self.loop)
+            summary = self._known[stack] = summary._replace(activities=summary.activities | calls_at(frame))
+        if not self.is_on_device and not summary.activities.isdisjoint(_NEED_A_DEVICE):
+            return summary._replace(activities=summary.activities - _NEED_A_DEVICE)
+        return summary

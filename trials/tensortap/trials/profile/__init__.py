@@ -1,0 +1,1 @@
+"""Where a trial's time and memory went, and where its workers stood still."""
