@@ -4,6 +4,7 @@ from tensortap.core.modes import ModeKeys
 from tensortap.trials.diagnosis import Diagnosis, diagnose
 from tensortap.trials.diff import Diff, diff
 from tensortap.trials.gaps import Gap
+from tensortap.trials.profile.summary import Profile
 from tensortap.trials.reader.incident import Incident
 from tensortap.trials.reader.timeline import StepState
 from tensortap.trials.rules import Finding
@@ -18,6 +19,7 @@ __all__ = [
     "Incident",
     "LocalTrial",
     "ModeKeys",
+    "Profile",
     "S3Trial",
     "StepState",
     "Sweep",

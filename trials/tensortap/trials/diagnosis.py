@@ -21,6 +21,7 @@ from tensortap.trials.rules.configured import configured_rules
 from tensortap.trials.rules.grouping import checked_families, run_built_in_rules
 from tensortap.trials.rules.rule import Check
 from tensortap.trials.trial import Trial, create_trial, no_refresh
+from tensortap.trials.verdict_display import diagnosis_html, diagnosis_text
 from tensortap.trials.words import counted
 
 #: Is told how much of some work is done, and how much there is in all.
@@ -28,7 +29,7 @@ OnProgress = Callable[[int, int], None]
 _POOR_OUTCOMES = {rule.name for rule in BUILT_IN_RULES if rule.is_outcome} | {loss_diverges.name}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Diagnosis:
     """The verdict on a trial.
 
@@ -38,6 +39,7 @@ class Diagnosis:
         checked: The names of those that did.
         outcome: How the losses and the accuracy ended, and what was checked.
         steps: The number of training steps.
+        status: The trial's, when it was diagnosed.
     """
 
     findings: tuple[Finding, ...]
@@ -45,6 +47,13 @@ class Diagnosis:
     checked: tuple[str, ...]
     outcome: str = ""
     steps: int = FEWEST_STEPS
+    status: str = ""
+
+    def __repr__(self) -> str:
+        return diagnosis_text(self)
+
+    def _repr_html_(self) -> str:
+        return diagnosis_html(self)
 
     @property
     def ok(self) -> bool:
@@ -97,7 +106,7 @@ def diagnose(
     """
     trial = trial if isinstance(trial, Trial) else create_trial(trial)
     further = [*configured_rules(trial), *map(as_rule, rules)]
-    _ = trial.status  # a live trial catches up here, and then holds still so that all rules see the same steps
+    status = trial.status  # a live trial catches up here, and then holds still so that all rules see the same steps
     with no_refresh(trial):
         if on_progress:
             _read_tensors(trial, on_progress)
@@ -112,6 +121,7 @@ def diagnose(
         tuple(name for name, one in ran if not one.skipped),
         f"{outcome} It passed {checked_families(outcomes)}." if outcome else "",
         steps,
+        status,
     )
 
 

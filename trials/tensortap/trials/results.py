@@ -86,11 +86,6 @@ def telling_metrics(names: Iterable[str]) -> list[str]:
     return sorted(kept, key=lambda name: not re.search("val|test", name, re.I))
 
 
-def smoothing_window(count: int) -> int:
-    """How many of the last of `count` losses `Results.loss` is the mean of."""
-    return max(1, min(count // 10, _MOST_SMOOTHED))
-
-
 def _metrics(trial: TrialReader, mode: ModeKeys) -> dict[str, Series]:
     """What the script logged, and then what was recorded at each batch under another name."""
     metrics = {name: Series(found.steps, found.values) for name, found in logged_metrics(trial).items()}
@@ -103,7 +98,7 @@ def _metrics(trial: TrialReader, mode: ModeKeys) -> dict[str, Series]:
 
 
 def _smoothed_end(values: Floats) -> float:
-    last = values[-smoothing_window(len(values)) :]
+    last = values[-max(1, min(len(values) // 10, _MOST_SMOOTHED)) :]
     return float(last[np.isfinite(last)].mean() if np.isfinite(last[-1]) else last[-1])
 
 

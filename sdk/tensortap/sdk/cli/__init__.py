@@ -8,7 +8,7 @@ import typer
 
 from tensortap.containers.messages import say
 from tensortap.core.errors import TensortapError
-from tensortap.sdk.cli import build, compare, diagnose, diff, export, ls, report, run, show, sync, watch
+from tensortap.sdk.cli import build, compare, diagnose, diff, export, ls, profile, report, run, show, sync, watch
 
 _app = typer.Typer(
     help="A flight recorder for model training that needs no change to the script.",
@@ -23,6 +23,7 @@ _app.command()(ls.ls)
 _app.command()(show.show)
 _app.command()(watch.watch)
 _app.command()(diagnose.diagnose)
+_app.command()(profile.profile)
 _app.command()(diff.diff)
 _app.command()(compare.compare)
 _app.command()(report.report)

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from tensortap.core.errors import ShapeUnavailableForStep
 from tensortap.core.format.events.base import AnyEvent, from_stored
 from tensortap.core.format.segment import Column
+from tensortap.core.format.usage import USAGE
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields, Floats
 from tensortap.core.stores import Store
 from tensortap.trials.reader.records import Records
-from tensortap.trials.reader.snapshot import Snapshot, Wanted
+from tensortap.trials.reader.snapshot import Snapshot, Wanted, WorkerState
 from tensortap.trials.reader.tensor import TensorReader
 from tensortap.trials.reader.timeline import Ints, Timeline
 from tensortap.trials.reader.trial import TrialReader
@@ -57,9 +58,14 @@ def last_sign_of_life(trial: TrialReader) -> float:
     return trial._index.read(lambda view: view.last_sign_of_life())
 
 
-def usage_of(trial: TrialReader, worker: str) -> Fields:
+def usage_of(trial: TrialReader, worker: str, column: Column = USAGE) -> Fields:
     """The CPU time and memory that a worker used. Empty if they were not recorded."""
-    return trial._index.read(lambda view: view.usage(worker))
+    return trial._index.read(lambda view: view.usage(worker, column))
+
+
+def worker_states(trial: TrialReader) -> list[WorkerState]:
+    """Whether each worker is alive, how it ended, and the stacks that it has dumped."""
+    return trial._index.read(lambda view: view.worker_states())
 
 
 def rule_results(trial: TrialReader) -> list[dict[str, Any]]:

@@ -21,6 +21,10 @@ from tensortap.trials.words import counted, listed
 
 __all__ = ["Change", "Diff", "Difference", "Growth", "diff"]
 
+#: By this step, another momentum or weight decay has shown in the loss.
+_SETTLED = 5
+_SUDDEN_GAP = 1e-3
+
 
 def diff(
     a: Trial | str | os.PathLike[str],
@@ -163,7 +167,13 @@ def _around(first: Difference, aftermath: Aftermath, several_workers: bool) -> I
         yield f"A is {first.workers[0]} and B is {first.workers[1]}."
     if first.mode != "train":
         yield f"No training step differs. This is evaluation, after training step {first.step} or the start."
-    if aftermath.unseen:
+    if aftermath.unseen and _is_sudden(first, aftermath):
+        yield (
+            f"The loss was the same up to step {first.agreed_at} and then differs at once, so the likeliest cause is "
+            f"the batch of step {first.step}, or that step's random numbers. Its inputs were not saved by both. To see "
+            "them, record both runs with that step in save_steps."
+        )
+    elif aftermath.unseen:
         agreed = "" if aftermath.last_seen is None else f" They last agreed at step {aftermath.last_seen}."
         yield (
             f"The cause may lie in what comes earlier in a step and was not saved by both at step {first.mode_step}: "
@@ -171,6 +181,13 @@ def _around(first: Difference, aftermath: Aftermath, several_workers: bool) -> I
         )
     if aftermath.also:
         yield f"Also different at step {first.mode_step}: {listed(aftermath.also)}."
+
+
+def _is_sudden(first: Difference, aftermath: Aftermath) -> bool:
+    """Weights that drift apart show in the loss from the first updates on, or else in its last digits first."""
+    gaps = [one.gaps[0] for one in aftermath.growth if one.name == "loss" and one.steps[0] == first.mode_step]
+    is_next = first.mode == "train" and first.step - 1 == first.agreed_at and first.step >= _SETTLED
+    return is_next and aftermath.is_batch_unseen and any(gap > _SUDDEN_GAP for gap in gaps)
 
 
 def _why_nothing(a: Side, b: Side, has_matches: bool) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
 from tensortap.trials.diff.matching import Match
 from tensortap.trials.diff.measures import Tolerance
@@ -46,12 +47,14 @@ class Aftermath:
         also: The other tensors that differ at the step of the first difference.
         unseen: Those that come before it in a step, but that both sides have only at other steps.
         last_seen: The last step before at which both had any of the unseen.
+        is_batch_unseen: Whether the first difference is in a loss, and no input of its step was compared.
     """
 
     growth: tuple[Growth, ...]
     also: tuple[str, ...]
     unseen: tuple[str, ...]
     last_seen: int | None
+    is_batch_unseen: bool
 
 
 class Search:
@@ -74,11 +77,13 @@ class Search:
         widest: dict[str, dict[int, float]] = {name: {} for name in _FOLLOWED.values()}
         also = []
         unseen = {}
+        is_batch_unseen = first.match.stage is Stage.LOSS
         for match in self._matches:
             pair = self._pair(match)
             later = pair.steps[pair.steps >= first.step]
             if len(pair.steps) and match.place < first.match.place and first.step not in later[:1]:
                 unseen[match.label] = pair.before(first.step)
+            is_batch_unseen &= not (match.info.kind is Kind.MODEL_INPUT and first.step in later[:1])
             if not len(later):
                 continue
             count = 1 if match.stage not in _FOLLOWED else _COSTLY_GAPS if pair.is_costly else _GAPS
@@ -92,7 +97,7 @@ class Search:
                     gaps[step] = max(gap, gaps.get(step, 0.0))
         growth = [Growth(name, *zip(*sorted(gaps.items()), strict=True)) for name, gaps in widest.items() if gaps]
         last_seen = max((step for step in unseen.values() if step is not None), default=None)
-        return Aftermath(tuple(growth), tuple(dict.fromkeys(also)), tuple(unseen), last_seen)
+        return Aftermath(tuple(growth), tuple(dict.fromkeys(also)), tuple(unseen), last_seen, is_batch_unseen)
 
     def _among_replicas(self) -> Found | None:
         """A script may average its gradients after they are recorded. They count only if the weights then part."""

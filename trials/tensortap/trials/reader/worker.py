@@ -104,12 +104,12 @@ class Worker:
         """A tensor's records, with one ranged read for each segment that has a wanted column."""
         return [self._records(column) for column in self.columns.get(name, {}) if wanted(column)]
 
-    def usage(self) -> Fields:
-        """The `step` and the fields of the usage column, in the order of time. Empty if the stream has none."""
-        if USAGE not in self.columns.get(USAGE.name, ()):
+    def usage(self, column: Column = USAGE) -> Fields:
+        """The `step` and the fields of a usage column, in the order of time. Empty if the stream has none."""
+        if column not in self.columns.get(column.name, ()):
             return {}
-        table = self._table(USAGE)
-        return {"step": table[:, 1] + self._lined_up[1], **dict(zip(USAGE.fields, table[:, 2:].T, strict=True))}
+        table = self._table(column)
+        return {"step": table[:, 1] + self._lined_up[1], **dict(zip(column.fields, table[:, 2:].T, strict=True))}
 
     def _records(self, column: Column) -> Stored:
         """The last few are kept, or a loop over a tensor's steps would sort all of them at each."""

@@ -12,9 +12,9 @@ from tensortap.core.format.events.base import OptimizerEvent
 from tensortap.trials.analysis.stored import events_of
 from tensortap.trials.facts import shown_metadata, shown_reason, step_counts
 from tensortap.trials.report.markup import element, table
-from tensortap.trials.report.resources import Resources, duration
+from tensortap.trials.report.resources import Resources
 from tensortap.trials.report.run import Run
-from tensortap.trials.words import counted, percent
+from tensortap.trials.words import counted, duration, percent
 
 Facts = Mapping[str, Any]
 _OWN_TABLES = ("format", "time", "versions", "hyperparameters", "options", "collections", "rules")

@@ -12,6 +12,7 @@ from tensortap.trials.report.curves import loss_chart, metric_charts, rate_chart
 from tensortap.trials.report.facts import fact_cards, steps_text
 from tensortap.trials.report.figures import Figures
 from tensortap.trials.report.markup import Child, element
+from tensortap.trials.report.profile import profile_section
 from tensortap.trials.report.resources import Resources, resource_charts
 from tensortap.trials.report.run import Run
 from tensortap.trials.report.tensors import survey
@@ -40,6 +41,7 @@ class Page:
         sections["Curves"] = self._curves()
         sections["Layers"] = self._layers()
         sections["Tensors"] = self._tensors()
+        sections["Profile"] = profile_section(runs, self.figures)
         sections["Resources"] = self._resources()
         sections["Run"] = [element("div.cards", *fact_cards(self._measured))]
         self.body = body_of(list(map(_header, self._measured)), sections)

@@ -16,7 +16,7 @@ from tensortap.trials.report.markup import element
 from tensortap.trials.report.page import body_of
 from tensortap.trials.report.tensors import Survey
 from tensortap.trials.report.verdict import tone_of
-from tensortap.trials.results import Curves, smoothing_window
+from tensortap.trials.results import Curves
 from tensortap.trials.sweep import Row, Sweep
 from tensortap.trials.words import counted
 
@@ -24,6 +24,7 @@ from tensortap.trials.words import counted
 _COLOURED = 10
 _MOST_METRICS = 12
 _BUCKETS = 200
+_LOSS_POINTS = 60
 
 
 class SweepPage:
@@ -34,9 +35,11 @@ class SweepPage:
         self.metadata: list[Mapping[str, Any]] = []  # a row's settings have no secrets left
         self.figures = Figures()
         self.survey = Survey([], 0, {})
+        width = max(max(row.steps or 0 for row in sweep.rows) // _LOSS_POINTS, 1)
+        smoothing = f"Each point is the mean over {width:,} steps, which hides short spikes." * (width > 1)
         losses = [
             self._chart("Evaluation loss", lambda curves: curves.eval_loss, "Each point is the mean over a pass."),
-            self._chart("Training loss", lambda curves: _smoothed(curves.loss), "A running mean, which hides spikes."),
+            self._chart("Training loss", lambda curves: _smoothed(curves.loss, width), smoothing),
         ]
         metrics = [self._metric(name) for name in sweep.metric_names[:_MOST_METRICS]]
         curves = [self.figures.grid(losses, "grid.pairs.tall"), self.figures.grid(metrics)]
@@ -81,12 +84,8 @@ def _problem(row: Row) -> Element:
     return element("p", element("b", row.name), " ", element("code", finding.rule), f" {finding.message}")
 
 
-def _smoothed(series: Series) -> Series:
-    """The mean of each value and those just before it, so that the curve ends at the table's `loss`."""
-    is_finite = np.isfinite(series.values)
-    window = np.ones(smoothing_window(len(is_finite)))
-    if not series:
-        return series
-    sums = np.convolve(np.where(is_finite, series.values, 0), window)[: len(is_finite)]
-    counts = np.convolve(is_finite, window)[: len(is_finite)]
-    return Series(series.steps, np.where(is_finite, sums / np.maximum(counts, 1), series.values))
+def _smoothed(series: Series, width: int) -> Series:
+    """The mean over each `width` steps. All runs get the same windows, so equal losses give equal curves."""
+    _, windows, counts = np.unique(series.steps // width, return_inverse=True, return_counts=True)
+    steps, values = (np.bincount(windows, column) / counts for column in series)
+    return Series(steps.astype(np.int64), values)

@@ -15,6 +15,8 @@ _GIVEN = ("hyperparameter", "argument")
 _NAMED_WELL = ("optimizer", "trainer", "tracker")
 #: These have columns of their own.
 _OUTCOMES = {("run", "status"), ("run", "steps")}
+#: The other columns of the table.
+_TAKEN = ("trial", "name", "path", "attempt", "status", "steps", "loss", "eval_loss", "memory", "verdict", "error")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]?\d{1,2})?|-?\.\d+", re.IGNORECASE)
 
 
@@ -35,7 +37,7 @@ def differing(runs: Sequence[Sections]) -> dict[str, list[Any]]:
             _agrees(values, other) for known_as, other in columns.items() if is_derived or known_as == label
         )
         if len(known) > 1 and not is_repeat and (section, name) not in _OUTCOMES:
-            is_plain = section in (*_GIVEN, *_NAMED_WELL) and label not in columns
+            is_plain = section in (*_GIVEN, *_NAMED_WELL) and label not in (*columns, *_TAKEN)
             columns[label if is_plain else f"{section} {label}"] = values
     return columns
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _MOST_SETTINGS = 8
 _MOST_METRICS = 5
 _LONGEST_SETTING = 32
+_HIDDEN = "[redacted"
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,8 +55,7 @@ class Sweep:
             settings = own.pop("settings")
             metrics = own.pop("metrics")
             del own["findings"]
-            flat |= {f"setting {name}" if name in own | flat else name: value for name, value in settings.items()}
-            flat |= own
+            flat |= settings | own
             flat |= {f"metric {name}" if name in flat else name: value for name, value in metrics.items()}
             records.append(flat)
         return pd.DataFrame(records)
@@ -95,6 +95,10 @@ class Sweep:
         notes = [f"{counted(len(self.rows), 'run')} by {self.by}, {'lowest' if self.ascending else 'highest'} first."]
         if len(self.rows) > 1 and not self.rows[0].settings:
             notes.append("No recorded setting differs.")
+        if any(_HIDDEN in str(row.settings[name]) for row in self.rows for name in self._shown_settings):
+            notes.append(
+                "A value that could be a secret is hidden. To record it, list it in the config's keep_arguments."
+            )
         settings = [name for name in self.rows[0].settings if name not in self._shown_settings]
         metrics = self.metric_names[_MOST_METRICS:]
         if settings or metrics:
@@ -107,7 +111,7 @@ class Sweep:
 
         def is_opaque(name: str) -> bool:
             texts = {str(row.settings[name]) for row in self.rows}
-            return len(texts) == len(self.rows) > 2 and all("[redacted" in text for text in texts)
+            return len(texts) == len(self.rows) > 2 and all(_HIDDEN in text for text in texts)
 
         names = [name for name in self.rows[0].settings if name == self.by or not is_opaque(name)]
         return sorted(names, key=lambda name: name != self.by)[:_MOST_SETTINGS]

@@ -40,9 +40,9 @@ function stepAxis(title, first, last) {
 }
 
 // A dotted line for each mark, at its `x`. A label with no room joins the one before it, whose hover text names all.
-function markLayers(marks, first, last, pixels) {
+function markLayers(marks, first, last, pixels, layer = "above") {
   const shapes = marks.map(({ x, tone }) => ({
-    type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour(tone), width: 1.2, dash: "dot" },
+    type: "line", layer, x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour(tone), width: 1.2, dash: "dot" },
   }));
   const labels = [];
   for (const mark of marks.filter(({ x }) => x >= first && x <= last).toSorted((a, b) => a.x - b.x)) {

@@ -22,7 +22,7 @@ function decoded(lines) {
     const shades = SHADES[line.run];
     const own = shades[(line.role === "trend" ? counts[line.run] - 1 : counts[line.run]++) % shades.length];
     const isFirstPass = line === lines.find((other) => other.role === "passes" && other.run === line.run);
-    const byRole = { limit: colour("soft"), trend: darker(own), passes: isFirstPass && PASSES[line.run] };
+    const byRole = { limit: colour("soft"), trend: lines.some((other) => other.run !== line.run) ? own : darker(own), passes: isFirstPass && PASSES[line.run] };
     const isOther = line.rank === COLOURED_RANKS;
     return {
       ...line, steps: line.strides.map((stride) => (step += stride)), values: line.values.map(Number), isOther,
@@ -152,7 +152,7 @@ async function drawLines(figure, chart) {
       xaxis: { ...stepAxis(chart.axis, ...view.range), range: [...view.range] },
       yaxis: valueAxis(chart, valuesIn(shown, view.range), isLog, ceiling),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), ...view.range, area.clientWidth - 60),
+      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), ...view.range, area.clientWidth - 60, "below"),
     });
   }
 
