@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
+from pathlib import Path
 
 import psutil
 import pytest
@@ -55,7 +56,7 @@ def test_a_distribution_that_would_train_each_host_alone_fails_the_job(run_job, 
 
 def test_on_sagemaker_a_host_has_its_name_and_efa(run_job, workspace, monkeypatch) -> None:
     monkeypatch.setenv("TRAINING_JOB_ARN", "arn:aws:sagemaker:us-east-1:123456789012:training-job/mine")
-    monkeypatch.setattr(instance, "HOSTNAME_SOURCE", write_script(workspace / "changehostname.c", HOSTNAME_SOURCE))
+    monkeypatch.setattr(instance, "HOSTNAME_SOURCE", Path(write_script("changehostname.c", HOSTNAME_SOURCE)))
     hosts = {"hosts": ["127.0.0.1", "127.0.0.2"], "current_host": "127.0.0.2"}
     Layout(workspace / "ml").write_config(RESOURCES, {**hosts, "current_instance_type": "ml.p4d.24xlarge"})
     _, seen = run_job(NCCL_DEBUG="INFO")

@@ -119,6 +119,8 @@ def test_an_estimators_own_methods_tell_of_our_trial_and_rules(run):
     assert run["completed"]["own_path"] == run["completed"]["trial"]
     assert run["completed"]["own_path"].startswith(str(run.folder / "out"))
     assert run["completed"]["own_rules"] == ["NoIssuesFound", "IssuesFound"]
+    options = run.trial(run["completed"]["trial"]).metadata["options"]
+    assert (options["profile_start_step"], options["profile_steps"]) == (2, 3)
 
 
 @pytest.mark.parametrize("job", ["stopped", "on SageMaker"])
@@ -138,7 +140,8 @@ def test_a_local_stop_runs_the_scripts_handler_and_loses_nothing(run):
 
 def test_the_request_asks_nothing_of_the_debugger_service(run):
     request = json.loads((run.folder / "requests.json").read_text())[0]
-    assert not {"DebugHookConfig", "DebugRuleConfigurations"} & request.keys()
+    assert not {"DebugHookConfig", "DebugRuleConfigurations", "ProfilerRuleConfigurations"} & request.keys()
+    assert request.get("ProfilerConfig") in (None, {"DisableProfiler": True})
     assert "/pytorch-training:2.6" in request["AlgorithmSpecification"]["TrainingImage"]
 
 

@@ -23,9 +23,14 @@ def test_every_built_in_rule_is_taken_with_its_collections(run):
     assert len(set(run["built in"])) == 18
 
 
+def test_the_profilers_config_and_rule_are_taken(run):
+    assert run["profiler"]["HookParameters"].items() >= {"profile_start_step": 2, "profile_steps": 3}.items()
+    assert [rule["RuleConfigurationName"] for rule in run["profiler"]["Rules"]] == ["ProfilerReport"]
+
+
 @pytest.mark.parametrize(
     ("rule", "words"),
-    [("email", "Webhook"), ("profiler", "Profiler rules"), ("xgboost", "XGBoost"), ("own image", "image of its own")],
+    [("email", "Webhook"), ("xgboost", "XGBoost"), ("own image", "image of its own")],
 )
 def test_what_we_cannot_do_is_refused(run, rule, words):
     assert run["refusals"][rule].startswith("ConfigError")

@@ -36,7 +36,7 @@ def run_notebook(name, environment, instance_type="process"):
     path, status, rules, lines, loss_ratio = json.loads(done.stdout.splitlines()[-1])
     assert path.startswith("s3://sagemaker-us-east-1-")
     assert (status, rules) == ("completed", ["NoIssuesFound"] * 2)
-    assert lines == [{"pytorch": 160, "keras": 32}[name]]
+    assert lines == [160]
     assert loss_ratio < 0.5
     assert "The job is Completed" in done.stdout
     return done.stdout

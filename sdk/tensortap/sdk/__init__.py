@@ -3,6 +3,14 @@
 from tensortap.core.smdebug_conflict import warn_if_shadowed as _warn_if_shadowed
 from tensortap.sdk import rule_configs
 from tensortap.sdk.debugger.configs import CollectionConfig, DebuggerHookConfig, TensorBoardOutputConfig
+from tensortap.sdk.debugger.profiler import (
+    DataloaderProfilingConfig,
+    DetailedProfilingConfig,
+    FrameworkProfile,
+    Profiler,
+    ProfilerConfig,
+    PythonProfilingConfig,
+)
 from tensortap.sdk.debugger.rules import ProfilerRule, Rule
 from tensortap.sdk.estimators.estimator import Estimator
 from tensortap.sdk.estimators.frameworks import MXNet, PyTorch, TensorFlow
@@ -14,12 +22,18 @@ from tensortap.sdk.session import Session, get_execution_role
 
 __all__ = [
     "CollectionConfig",
+    "DataloaderProfilingConfig",
     "DebuggerHookConfig",
+    "DetailedProfilingConfig",
     "Estimator",
+    "FrameworkProfile",
     "JobFailed",
     "MXNet",
+    "Profiler",
+    "ProfilerConfig",
     "ProfilerRule",
     "PyTorch",
+    "PythonProfilingConfig",
     "Recording",
     "Rule",
     "Session",

@@ -44,9 +44,11 @@ others = {"similar_across_runs": ALIKE}
 rules = [official.sagemaker(getattr(configs, name)(), **others.get(name, {})) for name in names]
 note("built in", [rule["RuleConfigurationName"] for rule in planned(rules=rules)["Rules"]])
 
+profile = debugger.ProfilerConfig(framework_profile_params=debugger.FrameworkProfile(start_step=2, num_steps=3))
+note("profiler", planned(profiler_config=profile, rules=[debugger.ProfilerRule.sagemaker(configs.ProfilerReport())]))
+
 refused = {
     "email": official.sagemaker(configs.all_zero(), actions=configs.Email("someone@example.com")),
-    "profiler": debugger.ProfilerRule.sagemaker(configs.ProfilerReport()),
     "xgboost": official.sagemaker(configs.tree_depth()),
     "own image": official.custom("Mine", "image", "ml.m5.large", 1),
 }

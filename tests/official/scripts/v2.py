@@ -2,7 +2,14 @@ import os
 
 import sagemaker
 from launching import BUCKET, ENDLESS, IMAGE, OWN_RULE, ROLE, SOURCE, error_of, launch, note
-from sagemaker.debugger import CollectionConfig, DebuggerHookConfig, Rule, rule_configs
+from sagemaker.debugger import (
+    CollectionConfig,
+    DebuggerHookConfig,
+    FrameworkProfile,
+    ProfilerConfig,
+    Rule,
+    rule_configs,
+)
 from sagemaker.local import LocalSession
 from sagemaker.pytorch import PyTorch
 from sagemaker.session_settings import SessionSettings
@@ -17,6 +24,7 @@ RULES = [
     Rule.sagemaker(rule_configs.dead_relu()),
     Rule.custom("Own", "unused", "ml.m5.large", 1, source=OWN_RULE, rule_to_invoke="sees_steps"),
 ]
+PROFILE = ProfilerConfig(framework_profile_params=FrameworkProfile(start_step=2, num_steps=3))
 STOP = [Rule.sagemaker(rule_configs.exploding_tensor(), actions=rule_configs.ActionList(rule_configs.StopTraining()))]
 
 
@@ -25,7 +33,9 @@ def pytorch(instance_type="local", session=local, **arguments):
     return PyTorch("train.py", source_dir=SOURCE, **settings, **{"image_uri": IMAGE, **arguments})
 
 
-estimator = pytorch(output_path=f"file://{os.getcwd()}/out", debugger_hook_config=HOOK, rules=RULES)
+estimator = pytorch(
+    output_path=f"file://{os.getcwd()}/out", debugger_hook_config=HOOK, rules=RULES, profiler_config=PROFILE
+)
 launch(
     "completed",
     lambda: estimator.fit(f"file://{SOURCE}"),

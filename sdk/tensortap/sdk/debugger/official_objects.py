@@ -30,8 +30,8 @@ def rule_arguments(rule: Any) -> dict[str, Any]:
         "name": rule.name,
         "rule_parameters": parameters,
         "other_trials_s3_input_paths": others,
-        "collections_to_save": rule.collection_configs,
-        "actions": rule.actions,
+        "collections_to_save": getattr(rule, "collection_configs", None),
+        "actions": getattr(rule, "actions", None),
     }
     if source := parameters.pop("source_s3_uri", None):
         return {**arguments, "source": _fetched(source) if is_s3(source) else source}

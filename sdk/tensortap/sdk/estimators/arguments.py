@@ -32,12 +32,9 @@ _REFUSED = {
     "container_entry_point": _OWN_ENTRY,
     "git_config": "tensortap does not clone repositories. Clone it, and give its folder as source_dir.",
     "instance_groups": "All hosts of a job are of one type. Give instance_type and instance_count.",
-    "profiler_config": "Remove it.",
     "recipe_overrides": _RECIPE,
     "training_recipe": _RECIPE,
 }
-#: These say what is so anyway.
-_NO_EFFECT = ("script_mode", "disable_profiler")
 
 
 def other_arguments(arguments: Mapping[str, Any], classes: Sequence[type]) -> dict[str, Any]:
@@ -51,7 +48,7 @@ def other_arguments(arguments: Mapping[str, Any], classes: Sequence[type]) -> di
             attributes[_OLD_NAMES.get(name, name)] = value
         elif name in _REFUSED and value:
             raise ConfigError(f"{start} {_REFUSED[name]}")
-        elif name not in (*_REFUSED, *_NO_EFFECT):
+        elif name not in _REFUSED and name != "script_mode":  # there is no other mode, nor is there in version 2
             raise ConfigError(
                 f"{start}{did_you_mean(name, known)} Remove it, or use one of {', '.join(sorted(known))}."
             )

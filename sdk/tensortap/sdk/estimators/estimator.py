@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from tensortap.containers.contract import hyperparameters as names
 from tensortap.containers.train import GIT_STATE
@@ -19,11 +19,11 @@ from tensortap.sdk.backends.docker.resources import parse_gpus, parse_shm_size
 from tensortap.sdk.debugger.configs import (
     DebuggerHookConfig,
     TensorBoardOutputConfig,
-    checked_hook,
     debug_document,
 )
 from tensortap.sdk.debugger.official_objects import is_official
-from tensortap.sdk.debugger.rules import Rule, rule_entries
+from tensortap.sdk.debugger.profiler import RUNNING_JOB, ProfilerConfig, hook_with_profiler
+from tensortap.sdk.debugger.rules import ProfilerRule, Rule, rule_entries
 from tensortap.sdk.estimators.arguments import other_arguments
 from tensortap.sdk.estimators.attached import attributes_of
 from tensortap.sdk.inputs import MODEL_CONTENT_TYPE, Inputs, TrainingInput, named_inputs, plan_channels
@@ -69,7 +69,9 @@ class Estimator:
         base_job_name: str | None = None,
         max_run: float = 24 * 60 * 60,
         debugger_hook_config: DebuggerHookConfig | bool | None = None,
-        rules: Sequence[Rule] | None = None,
+        rules: Sequence[Rule | ProfilerRule] | None = None,
+        profiler_config: ProfilerConfig | None = None,
+        disable_profiler: bool = False,
         tensorboard_output_config: TensorBoardOutputConfig | None = None,
         distribution: Mapping[str, Mapping[str, Any]] | None = None,
         checkpoint_s3_uri: Location | None = None,
@@ -117,6 +119,8 @@ class Estimator:
         self.max_run = max_run
         self.debugger_hook_config = debugger_hook_config
         self.rules = [] if rules is None else rules
+        self.profiler_config = profiler_config
+        self.disable_profiler = disable_profiler
         self.tensorboard_output_config = tensorboard_output_config
         self.distribution = distribution
         self.gpus = gpus
@@ -215,6 +219,16 @@ class Estimator:
         """The latest job's trial, for `create_trial`. None if that job records nothing."""
         return self._latest_job("is no trial")._plan.trial
 
+    def latest_job_profiler_artifacts_path(self) -> str | None:
+        """The same path: the profile is a part of the trial."""
+        return self.latest_job_debugger_artifacts_path()
+
+    def update_profiler(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises `ConfigError`, since a running job's profile cannot be changed."""
+        raise ConfigError(RUNNING_JOB)
+
+    enable_default_profiling = disable_profiling = update_profiler
+
     def latest_job_tensorboard_artifacts_path(self) -> str | None:
         """The latest job's event files, for `tensorboard --logdir`. None without a `tensorboard_output_config`."""
         return self._latest_job("are no event files")._plan.tensorboard
@@ -240,7 +254,7 @@ class Estimator:
         return board
 
     def _hook(self) -> DebuggerHookConfig | None:
-        return checked_hook(self.debugger_hook_config, self.rules)
+        return hook_with_profiler(self.debugger_hook_config, self.rules, self.profiler_config, self.disable_profiler)
 
     def _check_settings(self) -> None:
         """Checks the arguments, as far as that needs neither the job's files nor SageMaker."""

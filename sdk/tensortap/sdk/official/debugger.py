@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensortap.core.errors import ConfigError
-from tensortap.sdk.debugger.configs import DebuggerHookConfig, checked_hook, debug_document
+from tensortap.sdk.debugger.configs import DebuggerHookConfig, debug_document
 from tensortap.sdk.debugger.official_objects import is_official
-from tensortap.sdk.debugger.rules import Rule, rule_entries
+from tensortap.sdk.debugger.profiler import hook_with_profiler
+from tensortap.sdk.debugger.rules import ProfilerRule, Rule, rule_entries
 from tensortap.sdk.official import version2, version3
 from tensortap.sdk.official.job import Launch, OfficialJob
 
@@ -16,7 +17,7 @@ from tensortap.sdk.official.job import Launch, OfficialJob
 class Debugger:
     """Follows the jobs of one estimator or trainer."""
 
-    def __init__(self, hook: DebuggerHookConfig, rules: Sequence[Rule]) -> None:
+    def __init__(self, hook: DebuggerHookConfig, rules: Sequence[Rule | ProfilerRule]) -> None:
         self._hook = hook
         self._document = debug_document(hook, rule_entries(rules))
         self._job: OfficialJob | None = None
@@ -44,11 +45,14 @@ class Debugger:
 
 
 def add_debugger(
-    estimator: Any, debugger_hook_config: DebuggerHookConfig | None = None, rules: Sequence[Rule] | None = None
+    estimator: Any,
+    debugger_hook_config: DebuggerHookConfig | None = None,
+    rules: Sequence[Rule | ProfilerRule] | None = None,
 ) -> Debugger:
     """Has every later job of a version 2 estimator, or of a version 3 `ModelTrainer`, recorded and watched.
 
-    An estimator's own `debugger_hook_config` and `rules` are the defaults, and are no longer sent to SageMaker.
+    An estimator's own `debugger_hook_config` and `rules` are the defaults, and its `profiler_config` is followed.
+    None of them is sent to SageMaker.
     """
     if not (is_official(estimator, "EstimatorBase") or is_official(estimator, "ModelTrainer")):
         raise ConfigError(
@@ -60,7 +64,8 @@ def add_debugger(
     version = version3 if is_official(estimator, "ModelTrainer") else version2
     own_hook, own_rules = version.own_settings(estimator)
     rules = own_rules if rules is None else rules
-    if (hook := checked_hook(own_hook if debugger_hook_config is None else debugger_hook_config, rules)) is None:
+    given = own_hook if debugger_hook_config is None else debugger_hook_config
+    if (hook := hook_with_profiler(given, rules, getattr(estimator, "profiler_config", None))) is None:
         raise ConfigError("debugger_hook_config is False, so there is nothing to add. Leave out add_debugger.")
     debugger = Debugger(hook, rules)
 

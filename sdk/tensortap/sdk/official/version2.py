@@ -13,9 +13,11 @@ from tensortap.sdk.debugger.official_objects import is_official
 from tensortap.sdk.inputs import named_inputs
 from tensortap.sdk.official.job import Launch, OfficialJob
 
+_NO_DEBUGGER_SERVICE = {"debugger_hook_config": False, "rules": None, "profiler_config": None, "disable_profiler": True}
+
 
 def own_settings(estimator: Any) -> tuple[Any, list[Any]]:
-    return estimator.debugger_hook_config or None, [rule for rule in estimator.rules or () if is_official(rule, "Rule")]
+    return estimator.debugger_hook_config or None, list(estimator.rules or ())
 
 
 def overrides(base: Any, prepare: Callable[[Launch], OfficialJob]) -> dict[str, Any]:
@@ -35,13 +37,8 @@ def overrides(base: Any, prepare: Callable[[Launch], OfficialJob]) -> dict[str, 
         with job.launching(wait):
             channels = {name: path if is_s3(path) else f"file://{path}" for name, path in job.channels.items()}
             variables = {**(self.environment or {}), **job.variables}
-            profiler_rules = [rule for rule in self.rules or () if not is_official(rule, "Rule")]
-            settings = {
-                "rules": profiler_rules or None,
-                "environment": variables,
-                "container_entry_point": job.entry_point,
-            }
-            with _with_settings(self, debugger_hook_config=False, **settings):
+            ours = {"environment": variables, "container_entry_point": job.entry_point}
+            with _with_settings(self, **_NO_DEBUGGER_SERVICE, **ours):
                 try:
                     return base.fit(self, {**named_inputs(inputs), **channels}, wait, logs, job.name, *args, **kwargs)
                 finally:
@@ -51,7 +48,8 @@ def overrides(base: Any, prepare: Callable[[Launch], OfficialJob]) -> dict[str, 
     def latest_job_debugger_artifacts_path(self: Any) -> Any:
         return jobs[0].trial if jobs else base.latest_job_debugger_artifacts_path(self)
 
-    return {"fit": fit, "latest_job_debugger_artifacts_path": latest_job_debugger_artifacts_path}
+    paths = ("latest_job_debugger_artifacts_path", "latest_job_profiler_artifacts_path")
+    return {"fit": fit, **dict.fromkeys(paths, latest_job_debugger_artifacts_path)}
 
 
 def _launch(estimator: Any, name: str) -> Launch:
