@@ -40,7 +40,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
-    stack = []
+    stack: list[Frame] = []
     while frame is not None and len(stack) < _DEEPEST:
         code = frame.f_code
         stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))

@@ -129,11 +129,13 @@ def _members(name: str, value: Any, holder: Holder) -> tuple[list[tuple[str, Any
         return members, len(members), False
     holder.items = count = base.__len__(value)
     holder.most_items = value.maxlen if type(value) is deque else None
-    if base is not dict:
-        items = base.__reversed__(value) if base in (list, deque) else base.__iter__(value)
-        keyed = zip(range(count - 1, -1, -1) if base in (list, deque) else range(count), items, strict=False)
+    keyed: Iterable[tuple[Any, Any]]
+    if base is dict:
+        keyed = dict.items(value).__reversed__()
+    elif base in (list, deque):
+        keyed = zip(range(count - 1, -1, -1), base.__reversed__(value), strict=False)
     else:
-        keyed = reversed(dict.items(value))  # type: ignore[assignment]
+        keyed = enumerate(base.__iter__(value))
     latest = list(itertools.islice(keyed, _MOST_ITEMS))
     is_sample = count > _MOST_ITEMS or (count > _SAMPLED_ITEMS and not all(type(key) is str for key, _ in latest))
     shown = latest[:_SAMPLED_ITEMS] if is_sample else latest

@@ -111,6 +111,11 @@ class Recorder:
     def steps_in_all(self) -> int:
         return self._total
 
+    @property
+    def is_in_training_step(self) -> bool:
+        """Whether a TRAIN step has been counted and not yet committed."""
+        return self._training is not None
+
     def latest_step(self) -> tuple[ModeKeys, int, int]:
         """The mode, the number and the global number of the step under way, else of the last one, else of the first."""
         if (mode := self.under_way()) is not None or not self._total:
