@@ -34,6 +34,7 @@ environments:
 	@$(call environment,tensorflow-estimator)
 	@$(call environment,mxnet)
 	@$(call environment,ray,demo,pytorch)
+	@$(call environment,trackers,test-trackers,pytorch)
 	@PIP_NO_COMPILE=0 $(call environment,sagemaker)
 	@PIP_NO_COMPILE=0 $(call environment,sagemaker-v2)
 

@@ -27,14 +27,16 @@ class Endings:
         self._close = close
         self._sigterm = Sigterm(lambda: close(*self.ending()))
         self._undo = ExitStack()
-        exit_status.watch()
 
     def watch(self) -> None:
+        if not exit_status.is_watching():
+            exit_status.watch()
+            self._undo.callback(exit_status.stop)
         patch(self._undo, os, "_exit", self._closing_first)
         self._sigterm.watch(self._undo)
 
     def forget(self) -> None:
-        """Undoes the patches in a forked child, which must die of SIGTERM as it would without us."""
+        """Undoes the patches. A forked child must die of SIGTERM as it would without us."""
         self._undo.close()
 
     def ending(self) -> Ending:

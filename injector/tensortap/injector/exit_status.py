@@ -20,18 +20,36 @@ def watch() -> None:
 
     Safe to repeat. Call it before the script runs if possible: `sys.exit(main())` looks `exit` up first.
     """
-    if vars(SystemExit)["code"] is not _slot:
+    if is_watching():
         return
-    import gc
-
-    (members,) = gc.get_referents(vars(SystemExit))  # a built-in class has no other way to set an attribute
-    members["code"] = property(_read_code, _slot.__set__, _slot.__delete__, _slot.__doc__)
-    getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
+    _set_code(property(_read_code, _slot.__set__, _slot.__delete__, _slot.__doc__))
     if sys.version_info < (3, 12):
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(_exit_with_an_instance, name, getattr(_exit, name))
-        for names in (vars(sys), vars(sys.modules["__main__"])):
-            names.update({name: _exit_with_an_instance for name, value in names.items() if value is _exit})
+        _replace_exit(_exit, _exit_with_an_instance)
+
+
+def is_watching() -> bool:
+    return vars(SystemExit)["code"] is not _slot
+
+
+def stop() -> None:
+    """Undoes `watch`."""
+    _set_code(_slot)
+    _replace_exit(_exit_with_an_instance, _exit)
+
+
+def _set_code(attribute: object) -> None:
+    import gc
+
+    (members,) = gc.get_referents(vars(SystemExit))  # a built-in class has no other way to set an attribute
+    members["code"] = attribute
+    getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
+
+
+def _replace_exit(old: object, new: object) -> None:
+    for names in (vars(sys), vars(sys.modules["__main__"])):
+        names.update({name: new for name, value in names.items() if value is old})
 
 
 def _read_code(error: SystemExit) -> object:

@@ -12,4 +12,10 @@ def patch(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any]) ->
     original = vars(owner)[name]
     replacement = wrap(getattr(owner, name))
     setattr(owner, name, staticmethod(replacement) if isinstance(original, staticmethod) else replacement)
-    undo.callback(setattr, owner, name, original)
+    undo.callback(_restore, owner, name, vars(owner)[name], original)
+
+
+def _restore(owner: Any, name: str, ours: Any, original: Any) -> None:
+    """A patch that someone has made on top of ours stays, and so ours does below it."""
+    if vars(owner).get(name) is ours:
+        setattr(owner, name, original)

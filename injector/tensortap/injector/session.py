@@ -1,6 +1,6 @@
 """A trial that this process may record: its config, the attached adapters, and the recorder once there is one.
 
-Injection has one session. A hook that a script builds for another trial has its own.
+Injection has one session. `record()`, and a hook that a script builds for another trial, have their own.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from tensortap.core import environment, own_trials
@@ -20,11 +20,14 @@ from tensortap.core.errors import ConfigError, StoreError
 from tensortap.core.format.keys import INDEX
 from tensortap.core.stores import is_s3, open_store
 from tensortap.core.versions import why_unsupported
+from tensortap.injector import exit_status
 from tensortap.injector.console import say
 from tensortap.injector.endings import Ending, Endings
 from tensortap.injector.origin import Origin
+from tensortap.injector.recording.metric_log import MetricLog
 from tensortap.injector.recording.output import Destination
 from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.recording.run_setup import RunSetup
 from tensortap.injector.signal_handlers import reraise_if_from_handler
 
 SAGEMAKER_TRIAL = "/opt/ml/output/tensors"
@@ -36,12 +39,14 @@ class Session:
     A process that only imports a framework, as launchers and data loaders do, never gets a recorder.
 
     Attributes:
-        origin: The launch, for injection's session.
+        origin: The launch, for a session that captures automatically.
         configure: Gives the config when the recorder is made. A hook may have changed it by then.
         locate: A hook's way to tell the worker's rank and the number of workers.
         idle_reason: Why no step was recorded, should none be.
         before_flush: What hooks still hold is written by these. They are told whether the trial ends.
         is_capturing: Whether adapters are to find the steps.
+        is_on_standby: Whether it is dropped unless the script trains, so that inference need not be watched.
+        metrics, setup: What the script gives to its trainer and its trackers.
     """
 
     def __init__(self, config: Config, destination: Destination, origin: Origin | None = None) -> None:
@@ -63,6 +68,61 @@ class Session:
         self.current: Recorder | None = None
         self._thread = threading.current_thread()
         self._gaps: dict[str, str] = {}
+        self.is_on_standby = False
+        self.metrics = MetricLog()
+        self.setup = RunSetup(origin.folder if origin else "")
+        self._frameworks: dict[str, str] = {}
+        self._libraries: dict[str, str] = {}
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether the process goes on after it, so that it must leave the script's models as they were."""
+        return self in _nested
+
+    def attach(self, framework: str, adapter: str) -> None:
+        """Attaches an adapter, which is named as `module:function`, takes the session and patches the framework."""
+        self._frameworks[framework] = adapter
+        if not self.is_capturing:
+            return
+        version = self.versions[framework] = str(getattr(sys.modules[framework], "__version__", "unknown"))
+        if reason := why_unsupported(framework, version):
+            self.leave_out(framework, reason)
+            return
+        module, _, function = adapter.partition(":")
+        try:
+            self.undo.enter_context(getattr(importlib.import_module(module), function)(self))
+        except Exception as error:
+            reraise_if_from_handler(error)
+            self.leave_out(framework, f"{framework} {version} is not recorded: tensortap failed with {error!r}.")
+
+    def follow(self, library: str, tracker: str) -> None:
+        """Patches the module of a trainer or a tracker. `tracker` names its module in `trackers`."""
+        self._libraries[library] = tracker
+        if not self.is_capturing:
+            return
+        try:
+            attach = importlib.import_module(f"tensortap.injector.trackers.{tracker}").attach
+            self.undo.enter_context(attach(self, library))
+        except Exception as error:
+            reraise_if_from_handler(error)
+            self.gap(f"What is logged to {library.partition('.')[0]}", f"tensortap failed with {error!r}.")
+
+    def suspend(self, reason: str) -> None:
+        """Ends the attempt and removes the patches, so that another session can capture until `resume`."""
+        self.is_capturing = False
+        self.idle_reason = self.idle_reason or reason
+        try:
+            self.next_attempt()
+        finally:
+            self.undo.close()
+            self.on_recorder.clear()
+
+    def resume(self) -> None:
+        self.is_capturing = not self.closed
+        for framework, adapter in list(self._frameworks.items()):
+            self.attach(framework, adapter)
+        for library, tracker in list(self._libraries.items()):
+            self.follow(library, tracker)
 
     def recorder(self) -> Recorder:
         return self.current or self.recorder_for(self.configure())
@@ -75,6 +135,9 @@ class Session:
             for gap in self._gaps.items():
                 self.current.gap(*gap)
             _recording.add(self)
+            if self.is_capturing:
+                self.metrics.adopt(self.current)
+                self.setup.adopt(self.current)
             for adopt in self.on_recorder:
                 adopt(self.current)
         elif config != self.current.config:
@@ -91,6 +154,7 @@ class Session:
         if self.current is None or self.closed:
             return
         self._settle(False)
+        self.metrics.write(ends=True)
         try:
             self.current.close("completed")
         finally:
@@ -133,6 +197,7 @@ class Session:
         if not self.is_capturing:
             return
         self.is_capturing = False
+        self.metrics.write(ends=True)
         if self.current is not None:
             self.current = self.current.without_adapters()
         self.undo.close()
@@ -150,21 +215,25 @@ class Session:
         if self._thread is not threading.current_thread() and self._thread.is_alive():
             return False
         self._settle(False)
+        self.metrics.write(ends=False)
         return self.recorder().flush(upload=is_s3(location))
 
     def finish(self, report_if_empty: bool, ending: Ending | None = None) -> None:
         """Ends the trial, by default with the status of the process."""
         if report_if_empty and self.current is None and not self.closed and self._trial_is_empty():
             self.recorder()
-        self.close(*(ending or _recording.endings.ending()))
-        self.is_capturing = False
-        self.undo.close()
+        try:
+            self.close(*(ending or _recording.endings.ending()))
+        finally:
+            self.is_capturing = False
+            self.undo.close()
 
     def close(self, status: str, reason: str) -> None:
         if self.closed:
             return
         try:
             self._settle(True)
+            self.metrics.write(ends=True)
         finally:
             self.closed = True
             _recording.discard(self)
@@ -207,10 +276,16 @@ class _Recording:
         for session in list(self._sessions):
             session.close(status, reason)
 
+    def stop_if_idle(self) -> None:
+        """Stops watching how the process ends, if no trial depends on that."""
+        if not self._sessions:
+            self.forget()
+
     def forget(self) -> None:
         """The parent's unwritten steps are the parent's to write. A child that trains gets a recorder of its own."""
         for session in self._sessions:
             session.current = None
+            session.metrics.forget()
         self.endings.forget()
         self._sessions = []
         self._is_watching = False
@@ -221,15 +296,27 @@ _recording = _Recording()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_recording.forget)
 _session: Session | None = None
+_nested: list[Session] = []
 
 
 def running() -> Session | None:
-    """Injection's session, if injection is on."""
-    return _session
+    """The session of the innermost `record()`, or else injection's, if that is on."""
+    return _nested[-1] if _nested else _session
+
+
+@contextmanager
+def as_running(session: Session) -> Iterator[None]:
+    _nested.append(session)
+    try:
+        yield
+    finally:
+        _nested.remove(session)
+        _recording.stop_if_idle()
 
 
 def own(destination: Destination) -> Session:
     """A session for a hook of the script's own, which ends with the process at the latest."""
+    exit_status.watch()
     session = Session(Config(), destination)
     pid = os.getpid()
     own_trials.writers.add(session.flush)
@@ -238,19 +325,13 @@ def own(destination: Destination) -> Session:
 
 
 def attach(origin: Origin, framework: str, adapter: str) -> None:
-    """Attaches an adapter, which is named as `module:function`, takes the session and patches the framework."""
-    if (session := _open(origin)) is None or not session.is_capturing:
-        return
-    version = session.versions[framework] = str(getattr(sys.modules[framework], "__version__", "unknown"))
-    if reason := why_unsupported(framework, version):
-        session.leave_out(framework, reason)
-        return
-    module, _, function = adapter.partition(":")
-    try:
-        session.undo.enter_context(getattr(importlib.import_module(module), function)(session))
-    except Exception as error:
-        reraise_if_from_handler(error)
-        session.leave_out(framework, f"{framework} {version} is not recorded: tensortap failed with {error!r}.")
+    if (session := _open(origin)) is not None:
+        session.attach(framework, adapter)
+
+
+def follow(origin: Origin, library: str, tracker: str) -> None:
+    if (session := _open(origin)) is not None:
+        session.follow(library, tracker)
 
 
 def finish(origin: Origin, report_if_empty: bool) -> None:
@@ -259,6 +340,7 @@ def finish(origin: Origin, report_if_empty: bool) -> None:
 
 
 def _open(origin: Origin) -> Session | None:
+    """Injection's session, which is made at the first call. None if its config is not valid."""
     global _session
     if _session is None and os.environ.get(environment.DISABLE) != "config":
         try:

@@ -13,6 +13,7 @@ import sys
 from tensortap.core import environment
 from tensortap.injector import exit_status
 from tensortap.injector.origin import Origin
+from tensortap.injector.seeds import SeedPatches
 from tensortap.injector.watcher import ImportWatcher
 
 ADAPTERS = {
@@ -22,12 +23,26 @@ ADAPTERS = {
     "tf_keras": "tensortap.injector.keras:attach_tf_keras",
     "mxnet": "tensortap.injector.mxnet:attach",
 }
+#: Trainers and trackers, by the module that has what is patched, each with its module in `trackers`.
+LIBRARIES = {
+    "transformers.trainer_callback": "huggingface",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+    "keras": "keras",
+    "tf_keras": "keras",
+    "torch.utils.tensorboard.writer": "tensorboard",
+    "tensorboardX.writer": "tensorboard",
+    "wandb": "wandb",
+    "mlflow.tracking.client": "mlflow",
+    "sys": "printed",
+}
 RAY_MODULES = (
     "ray._private.worker",
     "ray.train.v2._internal.execution.worker_group.worker",
     "ray.tune.trainable.trainable",
 )
 _NO = ("0", "false", "no", "off")
+_injection: _Injection | None = None
 
 
 def is_turned_off() -> bool:
@@ -35,13 +50,20 @@ def is_turned_off() -> bool:
     return disabled or os.environ.get(environment.USE_SMDEBUG, "").strip().lower() in _NO
 
 
+def is_on() -> bool:
+    return _injection is not None
+
+
 def start() -> None:
     """Waits for the script to import a framework. A .pth file in a virtual environment calls this twice."""
-    if is_turned_off() or any(isinstance(finder, ImportWatcher) for finder in sys.meta_path):
+    global _injection
+    if is_turned_off() or is_on():
         return
     exit_status.watch()
-    injection = _Injection(Origin.of_this_process())
+    injection = _injection = _Injection(Origin.of_this_process())
+    SeedPatches().install()
     ImportWatcher(ADAPTERS, injection.attach).install()
+    ImportWatcher(LIBRARIES, injection.follow).install()
     ImportWatcher(["smdebug"], _warn_if_shadowed).install()
     ImportWatcher(RAY_MODULES, _follow_ray).install()
     # Registered before the script can register anything, so it runs after the script's own exit handlers.
@@ -70,13 +92,27 @@ class _Injection:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._attached = False
+        #: These wait for a framework. A launcher may import a tracker too, and must stay untouched.
+        self._libraries: list[str] = []
 
     def attach(self, framework: str) -> None:
         self._attached = True
+        self._patch(framework)
+
+    def follow(self, library: str) -> None:
+        self._libraries.append(library)
+        if self._attached:
+            self._patch(None)
+
+    def _patch(self, framework: str | None) -> None:
         try:
             from tensortap.injector import session
 
-            session.attach(self._origin, framework, ADAPTERS[framework])
+            if framework is not None:
+                session.attach(self._origin, framework, ADAPTERS[framework])
+            while self._libraries:
+                library = self._libraries.pop(0)
+                session.follow(self._origin, library, LIBRARIES[library])
         except Exception as error:
             _reraise_if_from_handler(error)
             print(f"tensortap: cannot record this run: {error!r}. Training goes on.", file=sys.stderr)

@@ -15,14 +15,21 @@ if TYPE_CHECKING:
 
 class ImportWatcher:
     def __init__(self, names: Iterable[str], imported: Callable[[str], None]) -> None:
-        self._waiting = set(names)
+        self._names = list(names)
+        self._waiting = set(self._names)
         self._imported = imported
         self._searching: set[str] = set()
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
-        for name in sorted(self._waiting & sys.modules.keys()):
-            self._notify(name)
+        for name in self._names:
+            if sys.modules.get(name) is not None:
+                self._notify(name)
+
+    def remove(self) -> None:
+        self._waiting.clear()
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._waiting or name in self._searching:

@@ -50,7 +50,9 @@ def trial_html(trial: TrialReader) -> str | None:
         parts.append(html_table(facts.LOSS_HEADERS, [list(loss.values()) for loss in losses[:_MOST_ROWS]]))
     if rows:
         title = "Tensors" if len(rows) == len(tensors) else f"The first {len(rows)} tensors; tensor_names() has all"
-        parts.append(f"<details><summary>{title}</summary>{html_table(('name', 'kind', 'layer', 'holds'), rows)}</details>")
+        parts.append(
+            f"<details><summary>{title}</summary>{html_table(('name', 'kind', 'layer', 'holds'), rows)}</details>"
+        )
     return html_block(parts)
 
 

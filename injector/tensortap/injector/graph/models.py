@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensortap.core.format.events.base import ModelEvent
+from tensortap.core.format.events.metrics import ParameterCountEvent
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.injector.console import say
 from tensortap.injector.naming import numbered, parameter_kind
@@ -178,6 +180,15 @@ class Models:
 
     def _note(self, model: Model) -> None:
         self._recorder.note(ModelEvent(name=model.name, parameters=[one.name for one in model.parameters]), model.name)
+
+    def note_counts(self, trained: Collection[Parameter]) -> None:
+        """Writes how many of each model's weights are among those that optimizers update."""
+        for model in self._models:
+            sizes = {True: 0, False: 0}
+            for parameter in model.parameters:
+                sizes[parameter in trained] += math.prod(parameter.shape)
+            event = ParameterCountEvent(model=model.name, trainable=sizes[True], frozen=sizes[False])
+            self._recorder.note(event, f"{model.name} {sizes}")
 
     def refresh(self) -> None:
         """Takes in layers and parameters that were added, or built late."""

@@ -181,6 +181,7 @@ class Observer:
         settings = dict(update.settings()) if not tracked.updates else {}
 
         def describe(received: Received) -> None:
+            self.models.note_counts({parameter for one in self._named.values() for parameter in one.parameters})
             self.recorder.note(
                 OptimizerEvent(
                     step=tracked.last_step,

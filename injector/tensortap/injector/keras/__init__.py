@@ -31,7 +31,9 @@ def _attach(session: Session, keras: Any) -> ExitStack:
         if (backend := load_backend(keras.backend.backend(), session, scope, undo)) is None:
             return undo.pop_all()
         calls = CallPatches(scope, backend)
-        steps = StepPatches(scope, backend)
+        steps = StepPatches(session, scope, backend)
+        if session.is_temporary:
+            undo.callback(steps.release_models)
         optimizers = OptimizerPatches(scope, backend)
 
         def wrap(classes: Iterable[type], name: str, wrapper: Callable[[Any], Any]) -> None:

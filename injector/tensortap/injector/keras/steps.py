@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,25 +17,36 @@ from tensortap.injector.graph.scope import Scope
 from tensortap.injector.graph.wrappers import Function, unconverted, with_context
 from tensortap.injector.keras.backend import KerasBackend
 from tensortap.injector.keras.tree import describe, is_built_in
+from tensortap.injector.session import Session
 
 MODES = {"train": ModeKeys.TRAIN, "test": ModeKeys.EVAL, "predict": ModeKeys.PREDICT}
 #: In calls of the step function. The ends of shorter epochs come too often to keep each in case it is the last.
 _LONG_EPOCH = 16
 _PART = "Keras's steps"
+#: The attribute of our wrapper of a model's method: the patches that made it, and what the instance had before.
 _MARK = "_tensortap"
+_WRAPPED = (*(f"{mode}_step" for mode in MODES), "compute_loss")
 
 
 class StepPatches:
-    def __init__(self, scope: Scope, backend: KerasBackend) -> None:
+    def __init__(self, session: Session, scope: Scope, backend: KerasBackend) -> None:
+        self._session = session
+        self._models: list[weakref.ref[Any]] = []
         self._scope = scope
         self._backend = backend
         self._is_last_epoch = False
+
+    def release_models(self) -> None:
+        for model in filter(None, (reference() for reference in self._models)):
+            _release(model)
 
     def make_function(self, mode: str, original: Function) -> Function:
         name = f"{mode}_function"
 
         @functools.wraps(original)
         def make(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if mode == "predict" and self._session.is_on_standby and self._session.current is None:
+                return original(model, *args, **kwargs)
             self._scope.guard(_PART, self._watch, model, mode)
             earlier = getattr(model, name, None)
             result = original(model, *args, **kwargs)
@@ -106,13 +118,19 @@ class StepPatches:
         if reason := self._backend.unsupported_reason(model):
             self._scope.observer.recorder.gap("Keras's names, metrics and activations", reason)
             return
+        if any(getattr(vars(model).get(name), _MARK, (self,))[0] is not self for name in _WRAPPED):
+            _release(model)  # an earlier recording has wrapped it
+        if not hasattr(getattr(model, f"{mode}_step"), _MARK):
+            vars(model)[f"{mode}_function"] = None  # it may have been traced before the recording began
+            self._models = [*(one for one in self._models if one() is not None), weakref.ref(model)]
         if mode == "train" and model.built and not hasattr(model.train_step, _MARK):
             self._scope.register_variables(NewVariables(model.trainable_weights, model.weights, self._backend.value))
         step: Function = functools.partial(self._step, model, mode)
         for name, wrap in {f"{mode}_step": step, "compute_loss": self._compute_loss}.items():
             if not hasattr(method := getattr(model, name), _MARK):
-                wrapper = vars(model)[name] = wrap(method)
-                setattr(wrapper, _MARK, True)
+                wrapper = wrap(method)
+                setattr(wrapper, _MARK, (self, vars(model).get(name)))
+                vars(model)[name] = wrapper
 
     def _step(self, model: Any, mode: str, original: Function) -> Function:
         return self._backend.wrapped(with_context(original, functools.partial(self._logged, model, mode)))
@@ -173,6 +191,18 @@ class StepPatches:
         if (tensor := self._backend.tensor(loss)) is not None:
             for log in self._scope.logs_here(self._backend):
                 log.loss = self._backend.mean(tensor)
+
+
+def _release(model: Any) -> None:
+    """Takes our wrappers off a model, and drops the functions that Keras made of them."""
+    own = vars(model)
+    for name in _WRAPPED:
+        if mark := getattr(own.get(name), _MARK, None):
+            del own[name]
+            if mark[1] is not None:
+                own[name] = mark[1]
+            made = [name.replace("_step", "_function"), *["train_tf_function"] * (name == "train_step")]
+            own.update({function: None for function in made if function in own and function != name})
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:

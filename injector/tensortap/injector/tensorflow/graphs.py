@@ -45,6 +45,10 @@ def is_watchable() -> bool:
     return bool(tf.compat.v1.executing_eagerly_outside_functions()) and not save_context.in_save_context()
 
 
+def has_transfers(graph: Any) -> bool:
+    return hasattr(graph, _LATEST)
+
+
 def to_array(value: Any) -> Any:
     """An array that shares the memory of a CPU tensor. TensorFlow does not write to memory still referred to."""
     return np.asarray(value._numpy() if hasattr(value, "_numpy") else value)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from tensortap.injector.graph.extra_outputs import TERMS_LEFT_OUT, ExtraOutputs
 from tensortap.injector.graph.passes import GRADIENT_NORMS
 from tensortap.injector.graph.transfers import Transfer
 from tensortap.injector.patches import patch
+from tensortap.injector.session import running
 from tensortap.injector.signal_handlers import reraise_if_from_handler
 from tensortap.injector.tensorflow import exports, graphs, sums
 from tensortap.injector.tensorflow.graphs import Sender
@@ -84,13 +86,38 @@ def add_to_outputs(transfer: Transfer, sender: Sender) -> bool:
     return True
 
 
-@functools.cache
-def install() -> None:
-    """Patches tracing for good: a function that has been traced still returns our tensors in an exit handler."""
-    patch(ExitStack(), func_graph, "func_graph_from_py_func", sums.at_end_of_trace)
-    patch(ExitStack(), Function, "get_concrete_function", _giving_copies)
-    patch(ExitStack(), Function, "_generate_tracing_options", _making_plans)
-    patch(ExitStack(), ConcreteFunction, "_call_flat", _following_plans)
+class _Patches:
+    """The patches of tracing, which adapters and hooks share.
+
+    They stay for as long as a graph has our operations, which calls and exports of it must take off.
+    """
+
+    def __init__(self) -> None:
+        self.users = 0
+        self.undo = ExitStack()
+
+    def acquire(self) -> None:
+        self.users += 1
+        if self.users == 1:
+            patch(self.undo, func_graph, "func_graph_from_py_func", sums.at_end_of_trace)
+            patch(self.undo, Function, "get_concrete_function", _giving_copies)
+            patch(self.undo, Function, "_generate_tracing_options", _making_plans)
+            patch(self.undo, ConcreteFunction, "_call_flat", _following_plans)
+
+    def release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self.undo.close()
+
+
+_patches = _Patches()
+
+
+def install(undo: ExitStack | None = None) -> None:
+    """Patches tracing until `undo` is closed, or for good."""
+    _patches.acquire()
+    if undo is not None:
+        undo.callback(_patches.release)
 
 
 def _giving_copies(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,12 +160,22 @@ def _planned(function: Callable[..., Any], is_compiled: bool) -> Any:
             result = function(*args, **kwargs)
         finally:
             _traces.open.pop()
+        if (trace.sender is not None or graphs.has_transfers(trace.graph)) and not _is_dropped_at_end(function):
+            _patches.acquire()
+            weakref.finalize(trace.graph, _patches.release).atexit = False
         if trace.sender is None or (plan := trace.sender.guard(_PART, _plan, trace, trace.sender, result)) is None:
             return result
         setattr(trace.graph, _PLAN, (plan, trace.sender))
         return result, plan.returned
 
     return tf.__internal__.decorator.make_decorator(function, traced)
+
+
+def _is_dropped_at_end(function: Callable[..., Any]) -> bool:
+    """Whether it is one of Keras's step functions, which `record()` takes off the model. TensorFlow keeps its graph."""
+    session = running()
+    is_keras = str(getattr(function, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
+    return is_keras and session is not None and session.is_temporary
 
 
 def _plan(trace: _Trace, sender: Sender, result: Any) -> ReplayPlan | _Inlined:

@@ -1,21 +1,15 @@
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import numpy as np
 import typer
 
 from tensortap.sdk.cli.output import JsonOption, console, one_line, print_json, print_table
 
 if TYPE_CHECKING:
-    from tensortap.trials.diff import Change, Diff, Growth
+    from tensortap.trials.diff import Diff
 
 _EXIT_CODES = {"same": 0, "different": 1, "incomparable": 2}
-_GAPS_SHOWN = 5
-_NAMES_SHOWN = 8
-_CHANGES_SHOWN = 30
 
 
 def diff(
@@ -43,37 +37,15 @@ def diff(
 
 
 def _print(result: Diff) -> None:
+    from tensortap.trials.diff.display import sections
+
     screen = console()
-    print_table([], [("A", one_line(result.a)), ("B", one_line(result.b))])
-    screen.print(f"\n{one_line(result.summary)}", style="bold")
-    for note in result.notes:
-        screen.print(one_line(note))
-    if result.growth:
-        screen.print("\nThe widest gap, relative to the largest element", style="bold")
-        print_table([], [_gaps(series) for series in result.growth])
-    _print_changes("setting", result.settings)
-    _print_changes("model", result.model)
-    for label, names in (("A", result.only_in_a), ("B", result.only_in_b)):
-        if names:
-            more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-            screen.print(f"\nOnly in {label}: {one_line(', '.join(names[:_NAMES_SHOWN]))}{more}")
-
-
-def _gaps(series: Growth) -> list[str]:
-    shown = np.unique(np.linspace(0, len(series.steps) - 1, _GAPS_SHOWN).round().astype(int))
-    cells = [f"step {series.steps[at]}: {series.gaps[at]:.2g}" for at in shown]
-    return [series.name, *cells, *[""] * (_GAPS_SHOWN - len(cells))]
-
-
-def _print_changes(heading: str, changes: Sequence[Change]) -> None:
-    if changes:
-        print()
-        rows = [(one.section, one_line(one.name), _text(one.a), _text(one.b)) for one in changes[:_CHANGES_SHOWN]]
-        print_table([heading, "", "A", "B"], rows)
-        if len(changes) > _CHANGES_SHOWN:
-            print(f"and {len(changes) - _CHANGES_SHOWN} more, which --json lists")
-
-
-def _text(value: Any) -> str:
-    """A setting's full text, since two settings may differ in their last digit."""
-    return "(none)" if value is None else one_line(value if value and isinstance(value, str) else json.dumps(value))
+    for number, section in enumerate(sections(result)):
+        if number:
+            screen.print()
+        if section.heading:
+            screen.print(one_line(section.heading), style="bold")
+        if section.rows:
+            print_table(section.headers, [list(map(one_line, row)) for row in section.rows])
+        for sentence in section.sentences:
+            screen.print(one_line(sentence))

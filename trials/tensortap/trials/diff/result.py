@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from tensortap.trials.diff.display import diff_html, diff_text
+
 Verdict = Literal["same", "different", "incomparable"]
 
 
@@ -63,7 +65,7 @@ class Change:
     b: Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Diff:
     """The result of comparing two runs.
 
@@ -95,6 +97,12 @@ class Diff:
     compared_steps: int
     rtol: float
     atol: float
+
+    def __repr__(self) -> str:
+        return diff_text(self)
+
+    def _repr_html_(self) -> str:
+        return diff_html(self)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -12,6 +12,7 @@ from tensortap.core.format.segment import Column
 from tensortap.core.kinds import TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.trials.analysis.stored import columns_of, require_worker, tensors_of_worker, timeline_of, training_mode
+from tensortap.trials.logged import is_logged
 from tensortap.trials.reader.timeline import Ints
 from tensortap.trials.trial import Trial
 
@@ -23,7 +24,9 @@ class Side:
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        return tensors_of_worker(self.trial, self.worker)
+        """What the script logs is left out. It has times and speeds, which differ between any two runs."""
+        tensors = tensors_of_worker(self.trial, self.worker)
+        return {name: info for name, info in tensors.items() if not is_logged(info)}
 
     @cached_property
     def training(self) -> ModeKeys:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from tensortap.core.format.events.base import Event
 
 SECTIONS = ("git", "seeds", "trainer", "tracker", "versions")
+_COUNTS = ("trainable", "frozen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +41,8 @@ def with_setup(metadata: Mapping[str, Any], events: Iterable[Mapping[str, Any]])
             if section in SECTIONS and isinstance(event.get("values"), dict):
                 known = merged.get(section)
                 merged[section] = (known if isinstance(known, dict) else {}) | event["values"]
-        elif event.get("type") == ParameterCountEvent.type:
-            if type(event.get("trainable")) is type(event.get("frozen")) is int:
-                models[str(event.get("model"))] = event
+        elif event.get("type") == ParameterCountEvent.type and all(type(event.get(one)) is int for one in _COUNTS):
+            models[str(event.get("model"))] = event
     if models:
-        merged["parameters"] = {kind: sum(one[kind] for one in models.values()) for kind in ("trainable", "frozen")}
+        merged["parameters"] = {kind: sum(one[kind] for one in models.values()) for kind in _COUNTS}
     return merged

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from tensortap.core.format.events.base import ModelEvent
+from tensortap.core.format.events.metrics import ParameterCountEvent
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.injector.console import say
 from tensortap.injector.monitors.incidents import Place
@@ -171,6 +172,15 @@ class Models:
         while unfinished:
             unfinished.pop().left = self.next_place()
 
+    def note_counts(self, model: Model) -> None:
+        """Writes how many of a model's weights are trainable now."""
+        sizes = {True: 0, False: 0}
+        for parameter in model.parameters:
+            if not isinstance(parameter.tensor, nn.UninitializedParameter):
+                sizes[parameter.tensor.requires_grad] += parameter.tensor.numel()
+        event = ParameterCountEvent(model=model.name, trainable=sizes[True], frozen=sizes[False])
+        self._recorder.note(event, f"{model.name} {sizes}")
+
     def close(self) -> None:
         """Lets go of all models."""
         self.before_removal = lambda model: None
@@ -198,6 +208,7 @@ class Models:
         self._read_layers(model)
         self._read_parameters(model, seen)
         self._recorder.note(ModelEvent(name=name, parameters=[parameter.name for parameter in model.parameters]), name)
+        self.note_counts(model)
         if name not in self._announced and len(self._announced) < _MOST_ANNOUNCED and not self._recorder.locate()[0]:
             self._announced.add(name)
             say(f"attached to {name} ({len(model.parameters)} parameter tensors); saving to {self._recorder.location}")

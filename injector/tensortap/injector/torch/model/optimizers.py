@@ -155,6 +155,8 @@ class Optimizers:
             ),
             f"{tracked.name} {step}",
         )
+        for model in dict.fromkeys(parameter.layer.model for parameter in tracked.parameters if parameter.layer):
+            self.models.note_counts(model)
 
     def _add(self, optimizer: Optimizer, taking_over: bool) -> TrackedOptimizer:
         """Begins to track an optimizer.
