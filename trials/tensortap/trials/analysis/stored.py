@@ -7,7 +7,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensortap.core.errors import ShapeUnavailableForStep
 from tensortap.core.format.events.base import AnyEvent, from_stored
 from tensortap.core.format.segment import Column
 from tensortap.core.format.usage import USAGE
@@ -15,7 +14,7 @@ from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Fields, Floats
 from tensortap.core.stores import Store
-from tensortap.trials.reader.records import Records
+from tensortap.trials.reader.records import Records, has_shape
 from tensortap.trials.reader.snapshot import Snapshot, Wanted, WorkerState
 from tensortap.trials.reader.tensor import TensorReader
 from tensortap.trials.reader.timeline import Ints, Timeline
@@ -138,11 +137,14 @@ def training_mode(trial: TrialReader) -> ModeKeys:
 
 def first_shape(tensor: TensorReader, mode: ModeKeys) -> tuple[int, ...] | None:
     """The shape at the first saved step. Empty if the mode has none, and None if smdebug saved no shape."""
-    steps = recorded_steps(tensor, mode)
-    try:
-        return tuple(tensor.shape(int(steps[0]), mode)) if len(steps) else ()
-    except ShapeUnavailableForStep:
-        return None
+
+    def shape(view: Snapshot) -> tuple[int, ...] | None:
+        is_there = any(map(has_shape, view.columns(tensor.name)))
+        if parts := tensor._over(view, mode, None, has_shape, "shape") if is_there else []:
+            return min(parts, key=lambda part: part[1][0])[0].shape(0)
+        return None if len(recorded_steps(tensor, mode)) else ()
+
+    return tensor._index.read(shape)
 
 
 def is_named_like_a_matrix(info: TensorInfo) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -38,9 +39,12 @@ def groups_of(statistic: str) -> tuple[str, ...]:
 
 
 def stores(column: Column, statistic: str) -> bool:
-    if as_given(statistic) in column.fields:
-        return True
-    return has_shape(column) and set(fields_of(groups_of(statistic))) <= set(column.fields)
+    return as_given(statistic) in column.fields or (has_shape(column) and _is_derivable(statistic, column.fields))
+
+
+@lru_cache(maxsize=1024)
+def _is_derivable(statistic: str, fields: tuple[str, ...]) -> bool:
+    return set(fields_of(groups_of(statistic))) <= set(fields)
 
 
 def can_give(column: Column, statistic: str) -> bool:

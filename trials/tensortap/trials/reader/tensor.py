@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -209,18 +210,31 @@ class TensorReader:
         mode = as_mode(mode)
         sources = view.sources(self.name, worker)
         self._require(view, wanted, what, None, mode)
+        columns = sorted(filter(wanted, view.columns(self.name)), key=lambda column: not stores(column, prefer))
         for source in sources:
-            parts = []
-            taken = np.empty(0, np.int64)
-            for records in sorted(view.records(self.name, source, wanted), key=lambda r: not stores(r.column, prefer)):
+            parts: list[tuple[Records, Ints]] = []
+            for records in self._one_by_one(view, source, columns):
                 steps, rows = view.timeline.select(records.keys, mode)
-                if (new := ~np.isin(steps, taken)).any():
-                    is_whole = new.sum() == len(records.keys) and is_ascending(rows)
-                    parts.append((records if is_whole else records.take(rows[new]), steps[new]))
-                    taken = np.concatenate([taken, steps])
+                if parts:
+                    is_new = ~np.isin(steps, np.concatenate([earlier for _, earlier in parts]))
+                    steps = steps[is_new]
+                    rows = rows[is_new]
+                if len(steps):
+                    is_whole = len(rows) == len(records.keys) and is_ascending(rows)
+                    parts.append((records if is_whole else records.take(rows), steps))
+                if sum(len(taken) for _, taken in parts) == view.timeline.count(mode):  # no column can add a step
+                    break
             if parts:
                 return parts
         return []
+
+    def _one_by_one(self, view: Snapshot, worker: str, columns: list[Column]) -> Iterator[Records]:
+        """Reads a column only when it is reached. Those with the same fields, as shards have, are read together."""
+        alike: dict[tuple[str, tuple[str, ...]], set[Column]] = {}
+        for column in columns:
+            alike.setdefault((column.name, column.fields), set()).add(column)
+        for some in alike.values():
+            yield from view.records(self.name, worker, some.__contains__)
 
     def _require(self, view: Snapshot, wanted: Wanted, what: str, step: int | None, mode: ModeKeys) -> None:
         if not any(map(wanted, view.columns(self.name))):

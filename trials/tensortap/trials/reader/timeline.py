@@ -80,6 +80,13 @@ class Timeline:
     def modes(self) -> list[ModeKeys]:
         return [ModeKeys(value) for value in np.unique(modes_of(self.keys)).tolist()]
 
+    def count(self, mode: ModeKeys) -> int:
+        """The number of saved steps."""
+        if mode is ModeKeys.GLOBAL:
+            return len(self.global_steps)
+        start, stop = np.searchsorted(self.keys, [key_of(mode, 0), key_of(mode, _STEP_MASK)])
+        return int(stop - start)
+
     def key(self, step: int, mode: ModeKeys) -> int | None:
         """The key of a step, or None if the step was not saved."""
         known, wanted = (self.global_steps, step) if mode is ModeKeys.GLOBAL else (self.keys, key_of(mode, step))

@@ -58,10 +58,9 @@ def _draw(spec: ChartSpec, run: Run, finding: Finding, marks: Sequence[Mark]) ->
         case RunChart.GRADIENT_NORM_NEAR_STEP:
             return _nearby("Gradient norm", [GRADIENT_NORM.name], run, finding, marks)
         case RunChart.LEARNING_RATE_JUMP:
-            rates = [info.name for info in run.of_kind(Kind.LEARNING_RATE)[:_MOST_LINES]]
-            chart = _nearby("Learning rate", rates, run, finding, marks)
-            jumps = any((one.series.values[1:] > 1.99 * one.series.values[:-1]).any() for one in chart.lines)
-            return chart if jumps else Chart("", [])
+            return _rate_jump(run, finding, marks)
+        case RunChart.LOSS_AFTER_RATE_JUMP:
+            return loss_chart([run], marks) if _rate_jump(run, finding, marks) else Chart("", [])
         case RunChart.LOSS_AND_BASELINE:
             return _loss_and_baseline(run, marks)
         case RunChart.ATTENTION_LOGIT:
@@ -99,6 +98,14 @@ def _picture(spec: Measures | Diagram, run: Run, finding: Finding) -> Picture:
             return diagram(spec.title, spec.rows(record, finding))
         return bars(spec.title, spec.measure(record, finding), spec.scale == "share")
     return Picture(spec.title, [])
+
+
+def _rate_jump(run: Run, finding: Finding, marks: Sequence[Mark]) -> Chart:
+    """The first steps of a warm-up double the rate too, and do not count."""
+    rates = [info.name for info in run.of_kind(Kind.LEARNING_RATE)[:_MOST_LINES]]
+    chart = _nearby("Learning rate", rates, run, finding, marks)
+    later = [one.series.values[one.series.steps > run.span[0] + 1] for one in chart.lines]
+    return chart if any((values[1:] > 1.99 * values[:-1]).any() for values in later) else Chart("", [])
 
 
 def _loss_and_baseline(run: Run, marks: Sequence[Mark]) -> Chart:

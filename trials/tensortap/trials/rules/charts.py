@@ -30,6 +30,8 @@ class RunChart(Enum):
     LEARNING_RATE = auto()
     #: The learning rate around the finding's step, if it at least doubles there.
     LEARNING_RATE_JUMP = auto()
+    #: The loss, if the learning rate jumps in that way.
+    LOSS_AFTER_RATE_JUMP = auto()
     #: The learning rate, unless it is constant.
     CHANGING_LEARNING_RATE = auto()
     #: A weight's norm on each worker, relative to the first.
@@ -97,6 +99,7 @@ WEIGHT_NORMS = StatisticChart("Weight norm", "l2", PARAMETERS), LOSS
 WEIGHT_SPREAD = StatisticChart("Spread of weights", "std", PARAMETERS), LOSS
 UPDATES = (
     RunChart.CHANGING_LEARNING_RATE,
+    RunChart.LOSS_AFTER_RATE_JUMP,
     StatisticChart("Update ratio", "update_ratio", frozenset([Kind.WEIGHT]), "log"),
     LOSS,
 )

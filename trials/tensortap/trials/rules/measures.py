@@ -22,6 +22,7 @@ from tensortap.core.format.events.loop import (
     LoadEvent,
     OutsideChangeEvent,
     ResumeEvent,
+    ScaledUpdateEvent,
     SchedulerEvent,
     WipedGradientsEvent,
 )
@@ -216,22 +217,23 @@ def _end_of_row(record: Record, seen: TokenSketchEvent) -> Cells:
 
 
 def _view_ahead(record: Record, seen: LooksAheadEvent) -> Cells:
-    place = "t" if seen.position is None else str(seen.position)
     return {
-        "Inputs": [(f"before {place}", False), (f"at {place}", False), (f"after {place}", False)],
-        f"Output at {place} may see": [("yes", False), ("yes", False), ("no", False)],
-        "It depends on": [("", False), ("", False), ("yes", True)],
+        "Inputs": [("earlier", False), ("its own", False), ("later", False)],
+        "Should depend": [("yes", False), ("yes", False), ("no", False)],
+        "Does depend": [("", False), ("", False), ("yes", True)],
     }
 
 
 def _same_rows(record: Record, seen: SameEmbeddingEvent) -> Cells:
     tokens = seen.tokens[:_POSITIONS]
-    return {"Token": [(str(token), False) for token in tokens], "Its row": [("the same", True)] * len(tokens)}
+    return {"Token": [(str(token), False) for token in tokens], "Its row": [("same", True)] * len(tokens)}
 
 
 SHIFT = Diagram("Targets, by position", _of_event(TokenSketchEvent, _shift))
 END_OF_ROW = Diagram("The end of each row", _of_event(TokenSketchEvent, _end_of_row))
-VIEW_AHEAD = Diagram("What an output depends on", _of_event(LooksAheadEvent, _view_ahead, lambda e: e.looks_ahead))
+VIEW_AHEAD = Diagram(
+    "What the output at a position depends on", _of_event(LooksAheadEvent, _view_ahead, lambda e: e.looks_ahead)
+)
 SAME_ROWS = Diagram("The embedding", _of_event(SameEmbeddingEvent, _same_rows))
 PADDING = _bars(
     "Targets in the loss",
@@ -251,8 +253,8 @@ COMMONEST_TOKEN = _bars(
 def _mixing(record: Record, seen: MixedSamplesEvent) -> Cells:
     return {
         "Inputs": [("its own", False), (f"the other {seen.samples - 1}", False)],
-        "A sample's output may see": [("yes", False), ("no", False)],
-        "It depends on": [("", False), ("yes", True)],
+        "Should depend": [("yes", False), ("no", False)],
+        "Does depend": [("", False), ("yes", True)],
     }
 
 
@@ -294,7 +296,21 @@ def _optimizers(record: Record, finding: Finding) -> Cells:
     return {"New at step": [(str(event.step), False) for event in made], "Its state": states} if made else {}
 
 
-CLIPPING = Measures("Gradient norm", _of_event(ClippingEvent, _clipping))
+def _restored(record: Record, seen: ResumeEvent) -> Cells:
+    rows = {"Weights": [("restored", False)]}
+    if seen.has_saved_state:
+        rows["Optimizer's state"] = [("restored" if seen.is_restored else "not restored", not seen.is_restored)]
+    if seen.saved_calls and seen.calls is not None:
+        rows["Scheduler"] = [(f"at call {seen.calls:,}; saved at {seen.saved_calls:,}", seen.calls == 0)]
+    if seen.saved_rate >= 0:
+        is_other = not math.isclose(seen.rate, seen.saved_rate, rel_tol=0.1)
+        rows["Learning rate"] = [(f"{seen.rate:.3g}; saved as {seen.saved_rate:.3g}", is_other)]
+    return rows
+
+
+RESTORED = Diagram("After resuming", _of_event(ResumeEvent, _restored))
+LOSS_SCALE = _bars("Factor on the gradients", ScaledUpdateEvent, lambda seen: {"In the update": seen.scale, "Right": 1})
+CLIPPING = Measures("The limit and the gradient norm", _of_event(ClippingEvent, _clipping))
 OPTIMIZERS = Diagram("Optimizers for the same parameters", _optimizers)
 WIPED_PASSES = _bars(
     "Backward passes before each update",
@@ -324,13 +340,6 @@ LOADED_KEYS = _bars(
         else {"Correlation with the weights that were trained": seen.kept, "If they had been kept": 1}
         if seen.kept < 1 and not seen.own_tensors
         else {}
-    ),
-)
-RESUMED_RATE = _bars(
-    "Learning rate",
-    ResumeEvent,
-    lambda seen: (
-        {"After resuming": seen.rate, "In the checkpoint": seen.saved_rate} if seen.rate != seen.saved_rate else {}
     ),
 )
 MOVED_WEIGHTS = _bars(

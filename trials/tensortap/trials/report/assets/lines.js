@@ -152,7 +152,7 @@ async function drawLines(figure, chart) {
       xaxis: { ...stepAxis(chart.axis, ...view.range), range: [...view.range] },
       yaxis: valueAxis(chart, valuesIn(shown, view.range), isLog, ceiling),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), ...view.range, area.clientWidth - 60, "below"),
+      ...markLayers(marks.map((mark) => ({ ...mark, x: mark.step })), ...view.range, area.clientWidth - 60, "between"),
     });
   }
 

@@ -74,7 +74,7 @@ def checkpoint_not_loaded(record: Record) -> Iterator[Finding]:
     order=39,
     family=base.LOOP,
     explains=base.OVERSHOOT | {"pretrained_weights_wrecked"},
-    charts=[measures.RESUMED_RATE, *charts.UPDATES],
+    charts=[measures.RESTORED, *charts.UPDATES],
 )
 def resume_incomplete(record: Record) -> Iterator[Finding]:
     """A run goes on from a checkpoint without its optimizer's state or its schedule. With a new rate, it fine-tunes."""

@@ -75,7 +75,7 @@ def clipping_misplaced(record: Record) -> Iterator[Finding]:
     family=base.LOOP,
     explains=base.OVERSHOOT | {"exploding_gradients"},
     overflow="cause",
-    charts=charts.GRADIENT_NORMS,
+    charts=[measures.LOSS_SCALE, charts.LOSS],
 )
 def update_not_unscaled(record: Record) -> Iterator[Finding]:
     """The optimizer steps on gradients that still carry a GradScaler's scale."""
