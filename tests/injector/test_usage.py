@@ -2,16 +2,18 @@ import ctypes
 import math
 import mmap
 import time
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
-from tensortap.core.format.usage import USAGE
+from tensortap.core.format.usage import MACHINE, USAGE
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording import gpu, output, usage
 from tensortap.trials import create_trial
+from tensortap.trials.analysis.stored import usage_of
 from tests.support.recording import NumpyOps, Recording
 
 GIB = 1 << 30
@@ -61,17 +63,19 @@ def test_overhead_adds_up_the_time_of_reading_and_of_waiting_for_the_disk(tmp_pa
 def test_a_year_has_few_records_and_they_keep_a_peak_of_memory(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now, time=lambda: now, process_time=float, thread_time=float)
     monkeypatch.setattr(usage, "time", clock)
-    monkeypatch.setattr(usage, "_resident_bytes", lambda: (9.0 if look == 15_001 else 1.0, 9.0))
-    monkeypatch.setattr(gpu.GpuMemory, "read", lambda self: (math.nan, math.nan))
-    meter, now = usage.UsageMeter(usage.Overhead()), 0.0
+    monkeypatch.setattr(usage.machine, "read", lambda path: f"\nVmRSS: {9 if look == 15_001 else 1} kB\nVmHWM: 9 kB")
+    monkeypatch.setattr(usage.machine, "starved_seconds", float)
+    monkeypatch.setattr(gpu.Gpu, "read", lambda self: (math.nan,) * 3)
+    rows, now = deque(), 0.0
+    meter = usage.UsageMeter(usage.Overhead(), rows, 0.5)
     meter.start()
     for look in range(20_000):
         now += max(0.5, now / 1500)
         meter.sample(ModeKeys.TRAIN, look)
-    table = np.reshape(meter.records, (-1, USAGE.width))
+    table = np.array([row for column, row in rows if column is USAGE])
     assert now > 365 * 86400
     assert 1000 < len(table) < 3000
-    assert sorted(table[:, 2 + USAGE.fields.index("memory")])[-2:] == [1.0, 9.0]
+    assert sorted(table[:, 2 + USAGE.fields.index("memory")])[-2:] == [1024, 9 * 1024]
 
 
 class Driver:
@@ -103,6 +107,9 @@ class Driver:
         used = {100: 70, 101: 30, 102: 20}[handle.value] * GIB
         memory[:] = 80 * GIB, 80 * GIB - used, used
 
+    def nvmlDeviceGetUtilizationRates(self, handle, rates):
+        rates[0] = handle.value - 60
+
 
 @pytest.mark.parametrize(
     ("driver", "expected"),
@@ -114,13 +121,15 @@ def test_gpu_memory_is_that_of_the_fullest_gpu_in_use(tmp_path, monkeypatch, dri
     recording.step({"loss": 1.0})
     recording.close()
     np.testing.assert_array_equal([usage_in(tmp_path)[name][-1] for name in ("gpu_memory", "gpu_capacity")], expected)
+    busy = usage_of(create_trial(tmp_path), "worker_0", MACHINE)["gpu_busy"][-1]
+    np.testing.assert_array_equal(busy, 0.41 if expected[0] > 0 else math.nan)
     assert create_trial(tmp_path).gaps == []
 
 
 def test_the_driver_is_not_loaded_for_a_script_that_has_not_loaded_it(monkeypatch):
     """A library that is on every Linux, and that Python does not load, stands in for it."""
     monkeypatch.setattr(gpu, "_CUDA", "libBrokenLocale.so.1")
-    assert np.isnan(gpu.GpuMemory().read()).all()
+    assert np.isnan(gpu.Gpu().read()).all()
     assert not [one for one in psutil.Process().memory_maps() if "libBrokenLocale" in one.path]
     ctypes.CDLL("libBrokenLocale.so.1")
     assert [one for one in psutil.Process().memory_maps() if "libBrokenLocale" in one.path]

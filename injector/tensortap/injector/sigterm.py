@@ -24,6 +24,7 @@ _signal: Any = sys.modules["_signal"]
 _get_handler = _signal.getsignal
 _set_handler = _signal.signal
 _SIGTERM = int(signal.SIGTERM)
+_postponing: list[ExitStack] = []
 
 
 class Sigterm:
@@ -77,10 +78,24 @@ class Sigterm:
                 raise
             return
         _set_handler(_SIGTERM, _signal.SIG_DFL)
+        if _postponing:
+            _postponing[0].callback(os.kill, os.getpid(), number)
+            return
         try:
             self._before_death()
         finally:
             os.kill(os.getpid(), number)
+
+
+@contextmanager
+def dying_afterwards() -> Iterator[None]:
+    """A SIGTERM waits until the trial is closed. A launcher sends one just then, when a peer has failed."""
+    with ExitStack() as afterwards:
+        _postponing.append(afterwards)
+        try:
+            yield
+        finally:
+            _postponing.remove(afterwards)
 
 
 @contextmanager

@@ -50,8 +50,8 @@ class Child:
                 command.arguments,
                 env=command.variables,
                 cwd=command.folder,
-                stdout=self._stdout and self._stdout.entry,
-                stderr=self._stderr and self._stderr.entry,
+                stdout=self._stdout.entry if self._stdout else None,
+                stderr=self._stderr.entry if self._stderr else None,
                 close_fds=False,
                 preexec_fn=_preparation(own_group=not self.shares_terminal),
             )

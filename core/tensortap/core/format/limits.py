@@ -135,7 +135,8 @@ def check_steps(table: Floats) -> None:
 
 
 def check_records(table: Floats, ndim: int, are_scalars: bool) -> None:
-    check_steps(table[:, : 2 + ndim])
+    table = np.asfortranarray(table[:, : 2 + ndim])  # NumPy is several times faster along contiguous columns
+    check_steps(table)
     most = _SCALAR_ELEMENTS if are_scalars else ELEMENTS
     with np.errstate(over="ignore"):
         if ndim and (np.maximum(table[:, 2 : 2 + ndim], 1).prod(axis=1) > most).any():

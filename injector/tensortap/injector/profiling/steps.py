@@ -49,6 +49,7 @@ class StepEnds:
         self._recorded = 0
         self._memory_due = self._memory_recorded = 0.0
         self._compilations: dict[Frame, int] = {}
+        self._at_first_step: dict[Frame, int] = {}
 
     def end(self, framework: Framework) -> None:
         self._framework = framework
@@ -106,8 +107,12 @@ class StepEnds:
             self._recorder.flush(upload=False)  # the kernel kills a process without warning
 
     def _note_compilations(self, is_last: bool = False) -> None:
-        for compiler, code, count, reason in self._framework.compiled():
+        """What was compiled before the first step ended counts as once: it may be of earlier attempts."""
+        for compiler, code, times, reason in self._framework.compiled():
             frame = Frame(code.co_filename, code.co_firstlineno, code.co_name)
+            if self.count <= 1:
+                self._at_first_step[frame] = max(times, self._at_first_step.get(frame, 1))
+            count = times - self._at_first_step.get(frame, 1) + 1
             noted = self._compilations.get(frame, 1)
             if count > noted and (is_last or count <= _FIRST_COMPILATIONS or count >= 2 * noted):
                 self._compilations[frame] = count

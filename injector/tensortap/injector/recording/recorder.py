@@ -33,6 +33,7 @@ from tensortap.injector.recording.selection import ALWAYS, Selection
 from tensortap.injector.recording.usage import Overhead, Row
 from tensortap.injector.recording.writer import Writer
 from tensortap.injector.signal_handlers import note_handlers, reraise_if_from_handler
+from tensortap.injector.sigterm import dying_afterwards
 
 Result = TypeVar("Result")
 _TRAIN = ModeKeys.TRAIN
@@ -346,6 +347,7 @@ class Recorder:
         self.gap(f"{part}, from here on", f"{reason}.", lost=True)
         say(f"stopped recording {part}: {reason}. Training goes on.")
 
+    @dying_afterwards()
     def close(self, status: str, reason: str = "") -> None:
         if self._closed:
             return

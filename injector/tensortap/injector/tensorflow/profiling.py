@@ -7,7 +7,6 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from types import CodeType
 from typing import Any
 
 import tensorflow as tf
@@ -30,8 +29,8 @@ class TensorFlowProfiling(Framework):
     def __init__(self, session: Session, undo: ExitStack) -> None:
         self._profiler = profiler = Profiler.of(session, undo)
         profiler.framework = self
-        self._compiled: dict[CodeType, Compiled] = {}
-        self._signatures: dict[CodeType, dict[str, str]] = {}
+        self._compiled: dict[object, Compiled] = {}
+        self._signatures: dict[object, dict[str, str]] = {}
         self._is_profiling = False
         if profiler.is_on and hasattr(tracing := sys.modules.get(_TRACING), _TRACE):
             patch(undo, tracing, _TRACE, self._counting)
@@ -53,20 +52,22 @@ class TensorFlowProfiling(Framework):
         code = inspect.unwrap(getattr(function, "__func__", function)).__code__
         callers = [frame.f_code for frame in outwards(sys._getframe(2))]
         is_inner = any(one.co_name == _TRACE or "/data/ops/" in one.co_filename for one in callers)
-        if is_inner or not (Frame(code.co_filename, 0, "").origin == "script" or "trainer" in code.co_filename):
+        is_own = Frame(code.co_filename, 0, "").origin == "script"
+        if is_inner or not (is_own or "trainer" in code.co_filename):
             return
+        key = code if is_own else (code, id(function))  # Keras makes each model's functions from the same code
         self._profiler.framework = self
         signature = {name: str(one.type_constraint) for name, one in function_type.parameters.items()}
-        earlier = self._signatures.get(code, signature)
+        earlier = self._signatures.get(key, signature)
         changes = [
             f"{name} was {earlier.get(name)} and is {now}"
             for name, now in signature.items()
             if now != earlier.get(name)
         ]
         reason = changes[0] if changes else "its arguments are alike, so the tf.function itself is made anew"
-        times = self._compiled[code].times if code in self._compiled else 0
-        self._signatures[code] = signature
-        self._compiled[code] = Compiled("tf.function", code, times + 1, reason)
+        times = self._compiled[key].times if key in self._compiled else 0
+        self._signatures[key] = signature
+        self._compiled[key] = Compiled("tf.function", code, times + 1, reason)
 
     def _giving_way(self, original: Function) -> Function:
         """Only one profiler can run, so ours ends when the script's begins."""

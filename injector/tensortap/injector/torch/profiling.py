@@ -76,11 +76,12 @@ class TorchProfiling(Framework):
         def next_data(iterator: Any) -> Any:
             if is_dynamo_compiling() or clock.phase != phases.SCRIPT or clock.thread != get_ident():
                 return original(iterator)
-            self._latest = private.dataset_identity(iterator)
-            is_evaluation = self._uses.get(self._latest) == phases.EVALUATION
+            dataset = private.dataset_identity(iterator)
             try:
-                clock.switch(phases.EVALUATION if is_evaluation else phases.DATA)
-                return original(iterator)
+                clock.switch(phases.EVALUATION if self._uses.get(dataset) == phases.EVALUATION else phases.DATA)
+                batch = original(iterator)
+                self._latest = dataset
+                return batch
             finally:
                 clock.switch(phases.SCRIPT)
 

@@ -151,7 +151,7 @@ def _parameters(config: Any) -> dict[str, Any]:
 
 def _detailed_range(profile: Any) -> DetailedProfilingConfig | None:
     if isinstance(profile, FrameworkProfile | None):
-        return profile and profile.detailed()
+        return profile.detailed() if profile else None
     if not is_official(profile, "FrameworkProfile"):
         raise ConfigError(f"framework_profile_params is a {type(profile).__name__}. Give a FrameworkProfile.")
     if (text := profile.profiling_parameters.get("DetailedProfilingConfig")) is None:

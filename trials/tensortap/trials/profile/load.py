@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensortap.core.format.usage import MACHINE
 from tensortap.core.statistics import Floats
@@ -35,7 +36,7 @@ class Load:
         reached = np.cumsum(self.seconds[is_wanted][order])
         return float(values[is_wanted][order][np.searchsorted(reached, percent / 100 * reached[-1])])
 
-    def percent_of_time(self, holds: Floats) -> float:
+    def percent_of_time(self, holds: NDArray[np.bool_]) -> float:
         return float(100 * np.average(holds, weights=self.seconds))
 
 

@@ -14,7 +14,7 @@ from tensortap.trials.profile.memory import KINDS, MemoryUse
 from tensortap.trials.profile.places import frame_of
 from tensortap.trials.profile.timing import Site, Stretch, Timing, timings_of, why_no_profile
 from tensortap.trials.reader.trial import TrialReader
-from tensortap.trials.trial import create_trial, no_refresh
+from tensortap.trials.trial import Trial, create_trial, no_refresh
 
 _MOST_FUNCTIONS = 12
 
@@ -29,9 +29,9 @@ class Profile:
         return {"workers": self.workers}
 
 
-def profile(trial: TrialReader | str | os.PathLike[str]) -> Profile:
+def profile(trial: Trial | str | os.PathLike[str]) -> Profile:
     """Raises `TensortapError` with the reason if the trial has no profile."""
-    trial = trial if isinstance(trial, TrialReader) else create_trial(trial)
+    trial = trial if isinstance(trial, Trial) else create_trial(trial)
     _ = trial.status  # a live trial catches up here
     with no_refresh(trial):
         whole = trial.with_health_record()

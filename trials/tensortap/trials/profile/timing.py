@@ -143,7 +143,7 @@ class Timing:
         return self._stretch(overlap @ self.seconds[1:], stop - first, weights)
 
     def step_at(self, share: float) -> int:
-        return round(self.steps[0] + share * (self.steps[-1] - self.steps[0]))
+        return round(float(self.steps[0] + share * (self.steps[-1] - self.steps[0])))
 
     @cached_property
     def calm(self) -> float:

@@ -232,7 +232,8 @@ class Tracker:
             return None
         if call.callee.count & (call.callee.count - 1) == 0:
             self._look_around(layer.model)
-        self._is_evaluating = call.mode is not ModeKeys.TRAIN and not (call.with_grad and call.training)
+        may_serve_training = call.mode is ModeKeys.TRAIN and (call.with_grad or call.training or not layer.learns)
+        self._is_evaluating = not (may_serve_training or (call.with_grad and call.training))
         self._profiling.begin_call(self._is_evaluating)
         if (observer := forward.observer(call)) is None:
             self._router.inner = call.trace or NOBODY

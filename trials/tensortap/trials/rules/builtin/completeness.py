@@ -57,8 +57,9 @@ def run_ended_badly(record: Record) -> Iterator[Finding]:
         yield _crash(record, crashes[0])
         return
     verb = "failed" if status == "failed" else f"was {status}"
-    parts = [f"The run {verb} after {counted(steps, 'training step')}.", shown_reason(record.trial)]
     standing = standings.by_worker.get(first or "") if status != "stopped" else None
+    at_least = "at least " * bool(standing and standing.signal)  # its last seconds were not written
+    parts = [f"The run {verb} after {at_least}{counted(steps, 'training step')}.", shown_reason(record.trial)]
     several = len(standings.states) > 1
     if standing and (several or standing.signal):
         how = f"died of {standing.signal}" if standing.signal else "failed"

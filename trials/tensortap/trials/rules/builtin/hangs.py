@@ -50,7 +50,7 @@ def hang(record: Record) -> Iterator[Finding]:
         yield Finding(
             f"The job stood still {counted(len(pauses), 'time')}, and went on. The longest was "
             f"{duration(longest.seconds)}, in {longest.place}.",
-            step=longest.stall and longest.stall.step,
+            step=longest.stall.step if longest.stall else None,
             where=str(longest.place.frame),
             severity="note",
         )

@@ -34,6 +34,16 @@ _FEWEST_COMPILATIONS = 5
 _SLOW_START_SECONDS = 10.0
 _UNAVOIDABLE = {"import", "download", "network", "person"}
 _FRAMEWORKS = ("torch/", "keras/", "tf_keras/", "tensorflow/", "mxnet/")
+_WAITING = (
+    "queue",
+    "threading",
+    "concurrent/",
+    "multiprocessing/",
+    "keras/",
+    "tf_keras/",
+    "tensorflow/",
+    "mxnet/gluon/data",
+)
 #: A thread that is at work for this share of the run sets its pace.
 _SATURATED = 0.85
 
@@ -88,8 +98,11 @@ def _culprit(stretch: Stretch, *phases: str) -> Site | None:
     """The hottest function of the phases. If that only waits for other processes or threads, theirs."""
     own = stretch.of("training", *phases)
     inside = own[0].place.inside if own else None
-    waits = inside is not None and inside.path.startswith(("queue", "threading", "concurrent", "multiprocessing"))
-    others = [*stretch.of("loader") * ("data" in phases), *stretch.of("thread") * waits]
+    waits = inside is not None and inside.path.startswith(_WAITING)
+    threads = (
+        stretch.of("thread") if waits and sum(one.seconds for one in stretch.of("thread")) > own[0].seconds / 2 else []
+    )
+    others = [*stretch.of("loader") * ("data" in phases), *threads]
     return next(iter(others or own), None)
 
 

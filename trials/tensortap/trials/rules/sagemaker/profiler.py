@@ -139,4 +139,4 @@ class ProfilerReport(ProfilerBuiltIn):
         return [finding for part in (*ours, *self.parts) for finding in evaluate(part, trial).findings]
 
 
-PROFILER_RULES = (*_PARTS, ProfilerReport)
+PROFILER_RULES: tuple[type[BuiltIn], ...] = (*_PARTS, ProfilerReport)
