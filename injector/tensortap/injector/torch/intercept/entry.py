@@ -114,6 +114,8 @@ class _Entry:
         self._stopped = True
         self._tracker = None
         self.router.outer = NOBODY
+        self.router.on_error = lambda error: None  # it would keep the tracker, and its copies of weights
+        self._fresh = FreshModels()
 
     def _forget(self) -> None:
         self._tracker = self.router.inner = None

@@ -237,7 +237,7 @@ def _interruptions(record: Record, phase: str, least_share: float, fix: str) -> 
     yield from _worst(found)
 
 
-@rule(order=308, explains={"steps_get_slower", "slow_code", "memory_leak"})
+@rule(order=308, explains={"steps_get_slower"})
 def recompilation(record: Record) -> Iterator[Finding]:
     """`torch.compile` or `tf.function` compiles the same function again and again."""
     found = []
