@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import boto3
@@ -17,8 +18,6 @@ from tensortap.core.errors import ConfigError
 from tensortap.core.modes import ModeKeys
 from tensortap.core.stores import open_store
 from tensortap.sdk import DebuggerHookConfig, PyTorch, TensorFlow
-from tensortap.sdk.backends.docker import spec
-from tensortap.sdk.cli.launch import plan_run, run_in_image
 from tensortap.trials import create_trial
 from tests.faults.unreliable import unreliable
 from tests.support import wait_for
@@ -121,12 +120,14 @@ def test_tensorflow_on_two_hosts_is_one_trial_and_trains_as_without_it() -> None
 
 
 @pytest.mark.docker
-def test_under_a_rootless_engine_a_container_reaches_the_loopback_by_the_relay(s3_bucket, monkeypatch, capfd) -> None:
+def test_under_a_rootless_engine_a_container_reaches_the_loopback_by_the_relay(s3_bucket) -> None:
     """The engine is real, but only said to be rootless. The container gets a network of its own, as it would there."""
-    monkeypatch.setattr(spec, "is_rootless", lambda client: True)
+    as_rootless = "import tensortap.sdk.backends.docker.spec as spec; spec.is_rootless = lambda client: True"
+    launcher = ["-c", f"{as_rootless}; from tensortap.sdk.cli import main; main()"]
     script = write_script("train.py", "import os; print(os.readlink('/proc/self/ns/net'))")
-    assert run_in_image(plan_run([script], None, f"{s3_bucket}/run"), image_without_tensortap()) == 0
-    assert re.fullmatch(r"net:\S+\n", network := capfd.readouterr().out)
+    options = ["--image", image_without_tensortap(), "--out", f"{s3_bucket}/run"]
+    network = tensortap(*launcher, "run", *options, script, program=sys.executable).stdout
+    assert network.startswith("net:")
     assert network.strip() != os.readlink("/proc/self/ns/net")
     assert create_trial(f"{s3_bucket}/run").status == "completed"
 

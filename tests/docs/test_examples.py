@@ -25,7 +25,14 @@ IMAGE = "tensortap-pytorch:0.1.0"
 READER = "from train import *\nfrom tensortap.trials import create_trial\nfrom torch.utils.data import DataLoader\n"
 COMPLETED = "assert create_trial(estimator.latest_job_debugger_artifacts_path()).status == 'completed'"
 
+ON_A_CLUSTER = dict.fromkeys(("srun ", "tensortap run --out "), "tests/cluster runs Slurm and torchrun on two hosts.")
+
 HERE = [
+    Page(
+        "docs/clusters.md",
+        "_shell('mkdir package; cp train.py package')",
+        left_out={**ON_A_CLUSTER, "tensortap run -- ": "tests/cluster runs commands in another environment."},
+    ),
     Page("docs/config.md", after="_shell('tensortap show s3://bucket/runs/first')"),
     Page(
         "docs/diagnosis.md",
@@ -66,7 +73,7 @@ ON_SAGEMAKER = Page(
     "docs/sagemaker.md",
     after=COMPLETED,
     instead={'"job-name"': "estimator.latest_training_job.name"},
-    left_out={"tensortap build": "tests/containers pushes to a local registry."},
+    left_out={"pip ": "Without it, our image is used. tests/official has the package."},
 )
 ON_RAY = Page(
     "docs/ray.md",
@@ -146,7 +153,7 @@ def test_the_examples_for_sagemaker_run(after_the_quick_start, platform):
     platform.client("iam").create_role(RoleName="MyTrainingRole", AssumeRolePolicyDocument="{}")
     ecr.create_repository(repositoryName="tensortap-pytorch")
     manifest = {"mediaType": "application/vnd.docker.distribution.manifest.v2+json"}
-    ecr.put_image(repositoryName="tensortap-pytorch", imageTag="0.1.0", imageManifest=json.dumps(manifest))
+    ecr.put_image(repositoryName="tensortap-pytorch", imageTag="0.1.0-2.6-py312", imageManifest=json.dumps(manifest))
     follow(ON_SAGEMAKER)
 
 

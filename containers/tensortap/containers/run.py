@@ -16,7 +16,6 @@ from typing import Any
 from tensortap.containers import relay
 from tensortap.containers.cluster import find_hosts, wait_until
 from tensortap.containers.contract.hosts import Hosts
-from tensortap.containers.images.kit import link_kit
 from tensortap.containers.interpreter import MODULE, resolve_command
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.child import Command
@@ -44,6 +43,7 @@ class RunPlan:
     Attributes:
         spool: The folder for a trial on its way to S3.
         may_be_shared: Whether the user has named the trial, so that other hosts may write to it too.
+        kit: The `site` folder of a kit, for interpreters that lack tensortap.
     """
 
     name: str
@@ -52,6 +52,7 @@ class RunPlan:
     trial: str
     spool: str | None
     may_be_shared: bool = False
+    kit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def supervise(plan: RunPlan) -> RunResult:
         def is_interrupted() -> bool:
             return not STOPPING.isdisjoint(tuple(signals))
 
-        command = Command(_name(plan.command, hosts), arguments, _variables(arguments[0], Path(scratch, "site")))
+        command = Command(_name(plan.command, hosts), arguments, _variables(arguments[0], plan.kit))
         recording = _start_recording(plan, hosts)
         if len(arguments) > len(plan.command) and _is_python(arguments[0]) and arguments[0] != sys.executable:
             say(f"Running {command.name} with {arguments[0]}")
@@ -122,13 +123,11 @@ def _is_python(program: str) -> bool:
     return os.path.basename(program).startswith("python")
 
 
-def _variables(program: str, kit: Path) -> dict[str, str]:
-    """Any program but our own interpreter may start a Python that lacks tensortap, so it gets a kit on PYTHONPATH."""
+def _variables(program: str, kit: str | None) -> dict[str, str]:
+    """Any program but our own interpreter may start a Python that lacks tensortap, so it gets the kit on PYTHONPATH."""
     variables = script_variables()
-    if not (_is_python(program) and os.path.dirname(program) == os.path.dirname(sys.executable)):
-        kit.mkdir()
-        link_kit(kit)
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(kit), variables.get("PYTHONPATH"))))
+    if kit and not (_is_python(program) and os.path.dirname(program) == os.path.dirname(sys.executable)):
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (kit, variables.get("PYTHONPATH"))))
     return variables
 
 

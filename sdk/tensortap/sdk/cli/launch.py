@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tensortap.containers.images.kit import link_kit
 from tensortap.containers.interpreter import MODULE, SCRIPT_SUFFIXES
 from tensortap.containers.messages import say
 from tensortap.containers.run import ELSEWHERE, PLAN, RESULT, RunPlan, RunResult, supervise
@@ -52,7 +53,9 @@ def run_here(plan: RunPlan) -> int:
     """Returns the command's exit code."""
     scratch = new_scratch() if is_s3(plan.trial) and not plan.spool else None
     try:
-        result = supervise(replace(plan, spool=plan.spool or scratch))
+        with tempfile.TemporaryDirectory(prefix="tensortap-kit-") as kit:
+            link_kit(Path(kit))
+            result = supervise(replace(plan, spool=plan.spool or scratch, kit=kit))
     except (ConfigError, StoreError):  # it has not started
         if scratch:
             shutil.rmtree(scratch)

@@ -66,7 +66,8 @@ def _server_variables(session: Any, folder: Path) -> dict[str, str | None]:
 
     region = region_from_environment() or session.get_config_variable("region")
     endpoint = session.create_client("s3", region).meta.endpoint_url
-    usual = session.create_client("s3", region, config=Config(ignore_configured_endpoint_urls=True)).meta.endpoint_url
+    unconfigured = Config(ignore_configured_endpoint_urls=True)  # type: ignore[call-arg]
+    usual = session.create_client("s3", region, config=unconfigured).meta.endpoint_url
     variables = {"AWS_DEFAULT_REGION": region, "AWS_ENDPOINT_URL_S3": None if endpoint == usual else endpoint}
     bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
     if bundle and os.path.isfile(bundle):
