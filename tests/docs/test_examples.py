@@ -42,6 +42,7 @@ HERE = [
     ),
     Page("docs/diff.md", after="assert result.first_difference.step == 0"),
     Page("docs/hooks.md", READER + "accuracy = 0.5", instead={"    ...": "    step(x, y)"}),
+    Page("docs/notebooks.md", READER, "assert run.trial.step_count() == 60"),
     Page("docs/report.md", after="assert _pathlib.Path('compared.html').exists()"),
     Page(
         "docs/rules.md",
