@@ -68,7 +68,10 @@ def test_values_with_no_step_of_their_own_are_a_gap(tmp_path):
 @pytest.mark.parametrize("health_record", [True, False])
 def test_with_a_config_of_collections(tmp_path, health_record):
     metrics = {"CollectionName": "metrics", "CollectionParameters": {"save_interval": 2}}
-    config = {"HookParameters": {} if health_record else {"health_record": False}, "CollectionConfigurations": [metrics]}
+    config = {
+        "HookParameters": {} if health_record else {"health_record": False},
+        "CollectionConfigurations": [metrics],
+    }
     trial = play(tmp_path, [item for n in range(4) for item in ("T", ("m", n))], config)
     assert trial.tensor("scalar/m").steps(modes.TRAIN) == [0, 2]
     assert [step for step, _ in pairs(trial)] == ([0, 1, 2, 3] if health_record else [0, 2])

@@ -81,7 +81,7 @@ def test_a_model_and_an_optimizer_that_exist_are_recorded_and_train_as_without(k
     assert trial.tensor("gradient/Sequential_0.weight").steps(modes.TRAIN)[0] == 0
     assert diagnose(trial).findings == ()
     assert trial.metadata["seeds"] == {"torch": 5}
-    assert "torch.nn.Module.__call__" in kernel.value("inside")
+    assert {"torch.nn.Module.__call__", "__main__.clip_grad_norm_."} <= set(kernel.value("inside"))
     assert kernel.value("patched.leftovers(before)") == []
     assert not kernel.value("patched.is_ours(optimizer.step)")
 

@@ -21,13 +21,21 @@ _TRACED_BEFORE = (
 )
 
 
+def outer_session() -> Session | None:
+    """The session that is capturing now. Injection has one from here on, even with no framework imported yet."""
+    if (origin := startup.injected_origin()) is not None:
+        sessions.injected(origin)
+    session = sessions.running()
+    return session if session is not None and session.is_capturing else None
+
+
 class Capture:
     """One attempt, from its creation until `end`. Any recording that was under way waits meanwhile."""
 
     def __init__(self, config: Config, destination: Destination, is_on_standby: bool) -> None:
-        self._outer = sessions.running()
+        self._outer = outer_session()
         with ExitStack() as undo:
-            if self._outer is not None and self._outer.is_capturing:
+            if self._outer is not None:
                 self._outer.suspend(f"The script recorded its own training, to {destination.location}.")
                 undo.callback(self._outer.resume)
                 if self._outer.is_at(destination.location):
@@ -38,7 +46,7 @@ class Capture:
             undo.callback(self._pass_on_turn)
             undo.enter_context(sessions.as_running(self.session))
             undo.callback(self.session.undo.close)
-            if self._outer is None and not startup.is_on():
+            if self._outer is None and startup.injected_origin() is None:
                 seeds = SeedPatches()
                 seeds.install()
                 undo.callback(seeds.remove)
@@ -71,6 +79,7 @@ class Capture:
             if not (session.is_on_standby or session.closed or self.turns):
                 session.recorder()
             session.finish(False, ending)
+            session.let_go()
 
     def _pass_on_turn(self) -> None:
         """If this attempt was one of the outer recording's trial, that goes on with the next."""

@@ -18,6 +18,7 @@ _GENERATORS = {"random": "python", "numpy.random": "numpy"}
 _COMPILER = "numba"
 #: PyTorch seeds itself with 64 random bits, so a seed below this is the script's.
 _LARGEST_CHOSEN = 1 << 48
+_WHOLE_NUMBERS = ("int", "int32", "int64", "uint32", "uint64")
 _given: dict[str, int] = {}
 
 
@@ -51,8 +52,8 @@ class SeedPatches:
 def _noting(module: str, original: Any) -> Any:
     def seed(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        given = args[0] if args else kwargs.get("seed", kwargs.get("a"))
-        if type(given) is int or type(given).__name__ in ("int32", "int64", "uint32", "uint64"):
+        given: Any = args[0] if args else kwargs.get("seed", kwargs.get("a"))
+        if type(given).__name__ in _WHOLE_NUMBERS:
             _given[_GENERATORS[module]] = int(given)
         else:
             _given.pop(_GENERATORS[module], None)

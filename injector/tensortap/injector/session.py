@@ -158,8 +158,7 @@ class Session:
         try:
             self.current.close("completed")
         finally:
-            self.current = None
-            self.destination = replace(self.destination, turn=self.destination.turn + 1)
+            self.let_go()
 
     def leave_out(self, framework: str, reason: str) -> None:
         """States that a framework is not recorded. Child processes that import it too keep quiet."""
@@ -240,6 +239,12 @@ class Session:
             if self.current is not None:
                 self.current.idle_reason = self.idle_reason
                 self.current.close(status, reason)
+
+    def let_go(self) -> None:
+        """Counts the closed attempt as over, and frees what its recorder holds, such as copies of weights."""
+        if self.current is not None:
+            self.current = None
+            self.destination = replace(self.destination, turn=self.destination.turn + 1)
 
     def _settle(self, closing: bool) -> None:
         for write in list(self.before_flush):
@@ -325,21 +330,21 @@ def own(destination: Destination) -> Session:
 
 
 def attach(origin: Origin, framework: str, adapter: str) -> None:
-    if (session := _open(origin)) is not None:
+    if (session := injected(origin)) is not None:
         session.attach(framework, adapter)
 
 
 def follow(origin: Origin, library: str, tracker: str) -> None:
-    if (session := _open(origin)) is not None:
+    if (session := injected(origin)) is not None:
         session.follow(library, tracker)
 
 
 def finish(origin: Origin, report_if_empty: bool) -> None:
-    if (session := _open(origin)) is not None:
+    if (session := injected(origin)) is not None:
         session.finish(report_if_empty)
 
 
-def _open(origin: Origin) -> Session | None:
+def injected(origin: Origin) -> Session | None:
     """Injection's session, which is made at the first call. None if its config is not valid."""
     global _session
     if _session is None and os.environ.get(environment.DISABLE) != "config":

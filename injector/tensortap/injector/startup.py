@@ -50,14 +50,15 @@ def is_turned_off() -> bool:
     return disabled or os.environ.get(environment.USE_SMDEBUG, "").strip().lower() in _NO
 
 
-def is_on() -> bool:
-    return _injection is not None
+def injected_origin() -> Origin | None:
+    """The launch, if injection is on in this process."""
+    return None if _injection is None else _injection.origin
 
 
 def start() -> None:
     """Waits for the script to import a framework. A .pth file in a virtual environment calls this twice."""
     global _injection
-    if is_turned_off() or is_on():
+    if is_turned_off() or _injection is not None:
         return
     exit_status.watch()
     injection = _injection = _Injection(Origin.of_this_process())
@@ -90,7 +91,7 @@ def _follow_ray(module: str) -> None:
 
 class _Injection:
     def __init__(self, origin: Origin) -> None:
-        self._origin = origin
+        self.origin = origin
         self._attached = False
         #: These wait for a framework. A launcher may import a tracker too, and must stay untouched.
         self._libraries: list[str] = []
@@ -109,21 +110,21 @@ class _Injection:
             from tensortap.injector import session
 
             if framework is not None:
-                session.attach(self._origin, framework, ADAPTERS[framework])
+                session.attach(self.origin, framework, ADAPTERS[framework])
             while self._libraries:
                 library = self._libraries.pop(0)
-                session.follow(self._origin, library, LIBRARIES[library])
+                session.follow(self.origin, library, LIBRARIES[library])
         except Exception as error:
             _reraise_if_from_handler(error)
             print(f"tensortap: cannot record this run: {error!r}. Training goes on.", file=sys.stderr)
 
     def finish(self) -> None:
         ours = any(f"tensortap.{part}" in sys.modules for part in ("sdk", "containers", "trials"))
-        report_if_empty = self._origin.speaks_for_the_run() and (self._attached or not ours)
+        report_if_empty = self.origin.speaks_for_the_run() and (self._attached or not ours)
         if self._attached or report_if_empty:
             try:
                 from tensortap.injector import session
 
-                session.finish(self._origin, report_if_empty)
+                session.finish(self.origin, report_if_empty)
             except Exception as error:
                 print(f"tensortap: cannot finish the trial: {error!r}.", file=sys.stderr)

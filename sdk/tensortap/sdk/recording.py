@@ -40,16 +40,15 @@ class Recording:
     """What `record` returns. `path` is where the trial is."""
 
     def __init__(self, path: Location | None, config: GivenConfig) -> None:
-        from tensortap.injector.session import running
+        from tensortap.injector.in_process import outer_session
 
-        outer = running()
-        is_inherited = config is None and outer is not None and outer.is_capturing
-        self._config = outer.config if outer and is_inherited else _parsed(config)
+        outer = outer_session()
+        self._config = outer.config if outer is not None and config is None else _parsed(config)
         if path is None and isinstance(config, DebuggerHookConfig):
             path = config.s3_output_path
-        if path is None and not is_inherited:
+        if path is None and config is not None:
             path = self._config.s3_path or self._config.local_path
-        if path is None and outer is not None and outer.is_capturing:
+        if path is None and outer is not None:
             path = outer.destination.location
         self.path = locate(f"{DEFAULT_OUTPUT}/{new_job_name('notebook')}" if path is None else path)
         self._capture: Capture | None = None

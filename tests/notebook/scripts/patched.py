@@ -5,7 +5,7 @@ import sys
 import threading
 import types
 
-PACKAGES = ("torch", "keras", "tensorflow", "numpy", "random", "os", "sys", "_signal", "builtins", "gc", "time")
+PACKAGES = ("torch", "keras", "tensorflow", "numpy", "random", "os", "sys", "_signal", "builtins", "gc", "__main__")
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, staticmethod, classmethod, property)
 
 

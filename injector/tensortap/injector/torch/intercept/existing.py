@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -43,6 +44,10 @@ class ExistingOptimizers:
                 self.are_waiting = True
         undo.callback(self._unwrap_classes)
         undo.enter_context(self._undo)
+        for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
+            original = vars(clip)["__wrapped__"]
+            _rebind(original, clip)
+            undo.callback(_rebind, clip, original)
 
     def hand_over(self, module: nn.Module | None, created: list[weakref.ref[Optimizer]]) -> None:
         """Adds to `created` the optimizers of a module that is about to run."""
@@ -101,6 +106,12 @@ class ExistingOptimizers:
         for kind in _with_subclasses(Optimizer):
             while getattr(step := vars(kind).get("step"), "__code__", None) is ours:
                 kind.step = _without(step)
+
+
+def _rebind(old: Function, new: Function) -> None:
+    """Replaces a function that the script or the notebook has imported by name."""
+    names = vars(sys.modules["__main__"])
+    names.update({name: new for name, value in list(names.items()) if value is old})
 
 
 def _without(wrapper: Any) -> Function:
