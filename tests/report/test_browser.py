@@ -1,17 +1,13 @@
 """The report in Debian's Chromium, which has no network."""
 
 import json
-import shutil
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tensortap.trials import create_trial
-from tensortap.trials.report import report
+from tests.report.browser import figure, move_over, opened
 from tests.report.support import record_norms
-from tests.support import missing
 
 HOSTILE = [
     "</script><script>window.hacked=1</script>",
@@ -20,35 +16,6 @@ HOSTILE = [
     "&lt;%{y}$x$ <!--",
     "__proto__",
 ]
-
-
-@contextmanager
-def opened(folder, *trials):
-    """Fails if the page asks for anything or logs anything."""
-    if not (chromium := shutil.which("chromium")):
-        missing("There is no chromium on PATH. Debian's package of that name has it.")
-    (file := folder / "report.html").write_bytes(report(*map(create_trial, trials)).html)
-    flags = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"]
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
-        page, heard = browser.new_page(viewport={"width": 1360, "height": 900}, offline=True), []
-        page.on("request", lambda request: request.url.startswith(("data:", file.as_uri())) or heard.append(request))
-        page.on("console", lambda message: heard.append(message.text))
-        page.on("pageerror", lambda error: heard.append(error.stack))
-        page.goto(file.as_uri())
-        page.wait_for_selector("body[data-drawn]", timeout=120_000)
-        yield page
-        assert heard == []
-
-
-def figure(page, section, title):
-    return page.locator(f"{section} figure").filter(has=page.locator("figcaption", has_text=title)).first
-
-
-def move_over(page, plot, across, down):
-    plot.scroll_into_view_if_needed()
-    box = plot.locator(".nsewdrag").first.bounding_box()
-    page.mouse.move(*(place := (box["x"] + across * box["width"], box["y"] + down * box["height"])), steps=2)
-    return place
 
 
 def test_two_real_runs_are_drawn_and_can_be_searched_and_clicked(trained, tmp_path):
@@ -67,7 +34,7 @@ def test_two_real_runs_are_drawn_and_can_be_searched_and_clicked(trained, tmp_pa
         loss.get_by_role("button", name="log").click()
         assert loss.locator(".plot").evaluate("plot => plot.layout.yaxis.type") == "log"
 
-        page.get_by_role("searchbox").fill("FC2 gradient")
+        page.get_by_role("searchbox").press_sequentially("FC2 gradient")
         expect(page.locator(".list button:visible b")).to_have_text(
             ["gradient/Net_fc2.weight", "gradient/Net_fc2.bias"]
         )
