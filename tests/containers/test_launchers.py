@@ -16,7 +16,8 @@ import pytest
 from tensortap.containers import instance, wrapper
 from tensortap.containers.contract.hosts import Hosts
 from tensortap.containers.contract.layout import HYPERPARAMETERS, RESOURCES, Layout
-from tensortap.containers.train import TOOLKIT, train
+from tensortap.containers.launchers import TOOLKIT
+from tensortap.containers.train import train
 from tensortap.core.errors import ConfigError
 from tests.support.cli import write_script
 from tests.support.jobs import PATIENT

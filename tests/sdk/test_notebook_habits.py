@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import subprocess
 import threading
 from pathlib import Path
 
@@ -43,6 +44,9 @@ METRICS = [
 
 def test_a_job_is_followed_as_on_sagemaker(estimator_for, capfd) -> None:
     Path("data").mkdir()
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    subprocess.run(["git", *identity, "commit", "--quiet", "--allow-empty", "-m", "test"], check=True)
     estimator = estimator_for(TRAIN, metric_definitions=METRICS, git_config=None, script_mode=True, train_max_run=500)
     estimator.fit({"train": TrainingInput("data", content_type="text/csv")}, wait=False)
     client = estimator.sagemaker_session.sagemaker_client
@@ -63,6 +67,7 @@ def test_a_job_is_followed_as_on_sagemaker(estimator_for, capfd) -> None:
     assert f"{description['DebugHookConfig']['S3OutputPath']}/{name}/debug-output" == path
     final = {metric["MetricName"]: metric["Value"] for metric in description["FinalMetricDataList"]}
     assert final == {"score": 0.75, "rate": 0.001}
+    assert subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip() in json.dumps(trial.metadata)
     assert trial.tensor_names(collection="metrics") == ["scalar/rate", "scalar/score"]
     scores = trial.tensor("scalar/score").values(ModeKeys.TRAIN)
     assert {step: value.item() for step, value in scores.items()} == {0: 0, 1: 0.25, 2: 0.5, 3: 0.75}

@@ -224,6 +224,7 @@ def test_every_line_of_every_host_is_shown_once(make, platform, capsys) -> None:
     assert during.count("\n") == 70
     platform.log(f"{job.name}/algo-1-1700000000", lines["algo-1"][70:])
     platform.log(f"{job.name}/algo-2-1700000000", lines["algo-2"])
+    platform.faults["GetLogEvents"] = ["InvalidParameterException"]  # the token has expired
     theirs.end("Completed")
     job.wait()
     shown = sorted((during + capsys.readouterr().out).splitlines(), key=lambda line: line.split()[0])

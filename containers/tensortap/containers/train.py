@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -12,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensortap.containers import instance, relay, wrapper
+from tensortap.containers import instance, launchers, relay
 from tensortap.containers.contract import hyperparameters as names
 from tensortap.containers.contract import sagemaker
 from tensortap.containers.contract.hosts import Hosts
@@ -34,25 +33,6 @@ from tensortap.core import environment
 from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.secrets import Secrets
-
-#: As the command of `train`: AWS's training toolkit if the image has it, and else the script itself.
-TOOLKIT = "--toolkit"
-#: A hyperparameter with the commit of the code, whose copy in the job has no repository.
-GIT_STATE = "tensortap_git"
-_TOOLKIT_PACKAGE = "sagemaker_training"
-#: The hyperparameters that ask for a way of starting workers that only AWS's toolkit has, with what they ask for.
-MPI_DISTRIBUTIONS = {
-    "sagemaker_mpi_enabled": "MPI",
-    "sagemaker_distributed_dataparallel_enabled": "SageMaker's data parallel library, which pytorchddp also means",
-}
-TOOLKIT_DISTRIBUTIONS = {
-    **MPI_DISTRIBUTIONS,
-    "sagemaker_parameter_server_enabled": "parameter servers",
-    "sagemaker_pytorch_xla_multi_worker_enabled": "PyTorch XLA",
-}
-DISTRIBUTION_ADVICE = (
-    "Use the distribution torch_distributed for PyTorch, or multi_worker_mirrored_strategy for TensorFlow."
-)
 
 
 def main(command: Sequence[str] = ()) -> int:
@@ -115,11 +95,14 @@ def _run(
 ) -> JobOutcome:
     job_name = given.text(names.JOB_NAME) or os.environ.get("TRAINING_JOB_NAME", "")
     hosts = Hosts.of(layout)
-    if sagemaker.is_on_sagemaker() and list(command[:1]) in ([], [TOOLKIT]):
+    if sagemaker.is_on_sagemaker() and launchers.replaces_image_entry_point(command):
         instance_type = (layout.read_config(RESOURCES) or {}).get("current_instance_type", "")
         base = {**instance.nccl_variables(instance_type, hosts), **base, **instance.hostname_variables(hosts, scratch)}
         instance.await_hosts(hosts, give_up=lambda: not STOPPING.isdisjoint(tuple(signals)))
-    commands = _under_launcher(command, given, base) or _commands(layout, given, hosts, job_name, base, scratch)
+    if launcher := launchers.launcher_arguments(command):
+        commands = [Command(given.text(names.PROGRAM) or "The script", launcher, base, batch=True)]
+    else:
+        commands = _commands(layout, given, hosts, job_name, base, scratch)
     watches = [time_limit(float(given.all[names.MAX_RUN]))] if names.MAX_RUN in given.all else []
 
     recording = notices = None
@@ -136,29 +119,13 @@ def _run(
     return outcome
 
 
-def _under_launcher(command: Sequence[str], given: Hyperparameters, variables: Mapping[str, str]) -> list[Command]:
-    """Empty if there is no other launcher, and we start the script."""
-    if list(command[:1]) == [TOOLKIT]:
-        has_toolkit = importlib.util.find_spec(_TOOLKIT_PACKAGE) is not None
-        command = [sys.executable, "-m", f"{_TOOLKIT_PACKAGE}.cli.train"] if has_toolkit else []
-    if not command:
-        return []
-    name = given.text(names.PROGRAM) or "The script"
-    return [Command(name, (sys.executable, "-m", wrapper.__name__, *command), variables, batch=True)]
-
-
-def asked_distribution(given: Hyperparameters, kinds: Mapping[str, str]) -> str | None:
-    """The first of `kinds` that the job asks for."""
-    return next((kind for name, kind in kinds.items() if given.is_on(name)), None)
-
-
 def _commands(
     layout: Layout, given: Hyperparameters, hosts: Hosts, job_name: str, base: Mapping[str, str], scratch: Path
 ) -> list[Command]:
-    if kind := asked_distribution(given, TOOLKIT_DISTRIBUTIONS):
+    if kind := launchers.asked_distribution(given, launchers.TOOLKIT_DISTRIBUTIONS):
         raise ConfigError(
             f"The job asks for {kind}. tensortap cannot start that, and each host would train alone. "
-            f"{DISTRIBUTION_ADVICE}"
+            f"{launchers.DISTRIBUTION_ADVICE}"
         )
     program = given.text(names.PROGRAM) or os.environ.get("SAGEMAKER_PROGRAM", "")
     code = _code(layout, given)
@@ -172,8 +139,8 @@ def _commands(
 
     ours = sagemaker_variables(layout, given, hosts, program, job_name)
     variables = {**network_variables(hosts), **base, **ours, "PYTHONUNBUFFERED": "1"}
-    if GIT_STATE in given.all:
-        variables[environment.GIT] = given.text(GIT_STATE)
+    if environment.GIT.lower() in given.all:
+        variables[environment.GIT] = given.text(environment.GIT.lower())
     programs = dict.fromkeys([os.path.dirname(python), os.path.dirname(sys.executable)])
     for name, folders in (("PATH", programs), ("PYTHONPATH", [str(code)])):
         variables[name] = os.pathsep.join(filter(None, [*folders, variables.get(name)]))

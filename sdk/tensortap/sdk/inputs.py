@@ -120,6 +120,6 @@ def local_channel_configs(plan: JobPlan) -> dict[str, dict[str, str]]:
     configs = {}
     for name in plan.channels:
         settings = plan.channel_settings.get(name, {})
-        told = {key: settings[key] for key in ("ContentType", "RecordWrapperType") if key in settings}
+        told: dict[str, str] = {key: settings[key] for key in ("ContentType", "RecordWrapperType") if key in settings}
         configs[name] = {"TrainingInputMode": "File", **told}
     return configs

@@ -117,7 +117,7 @@ def checked_session(given: Any) -> Any:
             "sagemaker_session is a PipelineSession, but tensortap's estimators start their job at once and cannot "
             "be a pipeline's step. Give a Session."
         )
-    if hasattr(given, "boto_session"):
+    if isinstance(given, Session) or hasattr(given, "boto_session"):
         return given
     if given is not None and not hasattr(given, "get_credentials"):
         raise ConfigError(f"sagemaker_session is a {type(given).__name__}. Give a Session or a boto3.Session.")

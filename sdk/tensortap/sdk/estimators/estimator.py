@@ -8,7 +8,7 @@ from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, NoReturn
 
 from tensortap.containers.contract import hyperparameters as names
-from tensortap.containers.train import GIT_STATE
+from tensortap.core.environment import GIT
 from tensortap.core.errors import ConfigError
 from tensortap.core.git import git_state
 from tensortap.core.printed_metrics import DEFINITIONS, MetricPatterns
@@ -348,7 +348,7 @@ class Estimator:
             and not is_s3(source)
             and (state := git_state(source if os.path.isdir(source) else os.path.dirname(source)))
         ):
-            ours[GIT_STATE] = state
+            ours[GIT.lower()] = state  # `train` turns this hyperparameter into the variable
         metrics = {DEFINITIONS: self.metric_definitions} if self.metric_definitions else {}
         return JobPlan(
             name=name,

@@ -14,10 +14,10 @@ from typing import Any
 
 from tensortap.containers.contract.layout import FILES_CHANNEL
 from tensortap.containers.images.kit import pack_kit
+from tensortap.containers.launchers import DISTRIBUTION_ADVICE, TOOLKIT
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.notices import RULES, read_notice
 from tensortap.containers.supervisor.rules.webhook_variables import webhook_variables, without_webhooks
-from tensortap.containers.train import DISTRIBUTION_ADVICE, TOOLKIT
 from tensortap.core import environment, launched
 from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError, TensortapError

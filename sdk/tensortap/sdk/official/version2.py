@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensortap.containers.contract.hyperparameters import Hyperparameters
-from tensortap.containers.train import MPI_DISTRIBUTIONS, asked_distribution
+from tensortap.containers.launchers import MPI_DISTRIBUTIONS, asked_distribution
 from tensortap.core.stores import is_s3
 from tensortap.sdk.debugger.official_objects import is_official
 from tensortap.sdk.inputs import named_inputs

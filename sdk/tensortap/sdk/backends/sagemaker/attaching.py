@@ -8,9 +8,9 @@ from typing import Any
 
 from tensortap.containers.contract import hyperparameters as names
 from tensortap.containers.contract.layout import DEBUG_HOOK, FILES_CHANNEL
+from tensortap.containers.launchers import TOOLKIT, TOOLKIT_DISTRIBUTIONS, asked_distribution
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.rules.webhook_variables import is_webhook_variable, with_webhooks
-from tensortap.containers.train import TOOLKIT, TOOLKIT_DISTRIBUTIONS, asked_distribution
 from tensortap.core import environment
 from tensortap.core.errors import ConfigError
 from tensortap.sdk.backends.cloud import CloudSettings

@@ -58,6 +58,8 @@ class SageMakerBackend(Backend):
             if local := next((path for path in rule.other_trials if not is_s3(path)), None):
                 raise ConfigError(f"{rule.name} compares with {local}, which SageMaker cannot reach. Copy it to S3.")
         plan = self._completed(plan, aws)
+        if plan.gpus is not None or plan.shm_size is not None:
+            say("gpus and shm_size have no effect on SageMaker, where the job has the whole instance.")
         places = S3Inputs.of(plan)
         request = create_request(plan, places, aws.region)
         check_request(request, aws.client("sagemaker").meta.service_model)

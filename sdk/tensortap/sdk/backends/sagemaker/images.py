@@ -8,6 +8,7 @@ from types import ModuleType
 from packaging.version import Version
 
 from tensortap.containers.images.frameworks import OLDEST_PYTHON, Framework, find_framework, python_of
+from tensortap.containers.messages import say
 from tensortap.core.errors import ConfigError
 from tensortap.sdk.backends.sagemaker.aws import Aws, AwsError
 from tensortap.sdk.backends.sagemaker.defaults import sdk_module
@@ -34,7 +35,7 @@ def choose_image(
     except ConfigError as error:
         raise ConfigError(f"{error} {advice}") from None
     image = _in_ecr(aws, role, ours)
-    if _exists(aws, role, ours):
+    if _exists(aws, role, ours, image):
         return image
     if theirs:
         return theirs
@@ -107,7 +108,7 @@ def _in_ecr(aws: Aws, role: str, framework: Framework) -> str:
     return f"{_account(role)}.dkr.ecr.{aws.region}.{domain}/{framework.tag}"
 
 
-def _exists(aws: Aws, role: str, framework: Framework) -> bool:
+def _exists(aws: Aws, role: str, framework: Framework, image: str) -> bool:
     """True also if this user may not ask, since it is the role that must be able to read the image."""
     repository, _, tag = framework.tag.partition(":")
     try:
@@ -115,7 +116,9 @@ def _exists(aws: Aws, role: str, framework: Framework) -> bool:
             "ecr", "describe_images", registryId=_account(role), repositoryName=repository, imageIds=[{"imageTag": tag}]
         )
     except AwsError as error:
-        return not error.code.endswith("NotFoundException")
+        if error.code.endswith("NotFoundException"):
+            return False
+        say(f"Cannot check that {image} exists. `{framework.build_command} --push` publishes it. {error}")
     return True
 
 
