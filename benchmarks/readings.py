@@ -34,6 +34,12 @@ def diagnose():
     assert diagnose(path).checked
 
 
+def compare():
+    from tensortap.trials import compare
+
+    assert [row.verdict for row in compare(path).rows] == ["ok"] * 100
+
+
 def report():
     from tensortap.trials.report import report
 
@@ -56,9 +62,11 @@ def plain_download():
 
 
 began = time.perf_counter()
-{**{one.__name__: one for one in (losses, series, diagnose, report, values)}, "boto3": plain_download}[what]()
+cpu = time.process_time()
+{**{one.__name__: one for one in (losses, series, diagnose, compare, report, values)}, "boto3": plain_download}[what]()
 seconds = time.perf_counter() - began
 # `ru_maxrss` would include the parent's.
 peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
-print(json.dumps({"seconds": seconds, "megabytes": peak, "requests": len(requests)}), flush=True)
+found = {"seconds": seconds, "cpu": time.process_time() - cpu, "megabytes": peak, "requests": len(requests)}
+print(json.dumps(found), flush=True)
 os._exit(0)  # smdebug leaves threads behind

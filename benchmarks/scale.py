@@ -26,10 +26,13 @@ from tensortap.core.stores import FolderStore, open_store
 from tensortap.injector.recording.output import Destination
 from tensortap.injector.recording.readings import Reading
 from tensortap.injector.recording.recorder import Recorder
+from tests.support import REPOSITORY
+from tests.support.cli import tensortap
 from tests.support.recording import NumpyOps, Recording
 from tests.support.s3 import s3_server
 
 HERE = Path(__file__).parent
+PARTS = ("small", "long", "sweep", "bulk")
 BUCKET = "s3://scale"
 FIVE = {"save_all": True, "save_interval": 1, "reductions": "min,max,mean,std,l2"}
 
@@ -42,11 +45,13 @@ def read(python: str, what: str, *arguments: object) -> dict[str, float]:
 
 def show(label: str, found: dict[str, float]) -> None:
     requests = f"{found['requests']:6} requests" if found["requests"] else ""
-    print(f"{label:56}{found['seconds']:9.3f} s{found['megabytes']:7.0f} MB{requests}", flush=True)
+    times = f"{found['seconds']:9.3f} s{found['cpu']:7.1f} s of CPU"
+    print(f"{label:56}{times}{found['megabytes']:7.0f} MB{requests}", flush=True)
 
 
 def upload(folder: Path) -> str:
-    local, remote = FolderStore(str(folder)), open_store(f"{BUCKET}/{folder.name}")
+    local = FolderStore(str(folder))
+    remote = open_store(f"{BUCKET}/{folder.name}")
     for key in local.list(""):
         remote.put_file(key, local.path(key))
     return remote.location
@@ -97,6 +102,16 @@ def long_runs(folder: Path, steps: int, tensors: int) -> None:
         shutil.rmtree(trial)
 
 
+def sweep(folder: Path) -> None:
+    """A hundred copies of a real run of 120 steps."""
+    first = folder / "sweep/0"
+    tensortap("run", "--out", first, REPOSITORY / "tests/report/train.py", "healthy", cwd=folder)
+    for number in range(1, 100):
+        shutil.copytree(first, first.with_name(str(number)))
+    show("100 trials, a folder: compare", read(sys.executable, "compare", first.parent))
+    show("100 trials, S3: compare", read(sys.executable, "compare", upload(first.parent)))
+
+
 def bulk(folder: Path) -> None:
     for name, steps, megabytes in (("many", 128, 4), ("large", 2, 256)):
         recording = Recording(folder / name)
@@ -111,8 +126,8 @@ def bulk(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("small", "long", "bulk"), default=("small", "long", "bulk"))
-    parser.add_argument("--steps", type=int, default=100_000, help="with 1,000 tensors, this takes 20 GB of disk")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--steps", type=int, default=100_000, help="with 1,000 tensors, this takes 40 GB of disk")
     parser.add_argument("--tensors", type=int, default=1000)
     parser.add_argument("--smdebug", metavar="PYTHON", help="an interpreter that has the real smdebug")
     options = parser.parse_args()
@@ -123,6 +138,8 @@ def main() -> None:
             beside_smdebug(Path(scratch), options.smdebug)
         if "long" in options.parts:
             long_runs(Path(scratch), options.steps, options.tensors)
+        if "sweep" in options.parts:
+            sweep(Path(scratch))
         if "bulk" in options.parts:
             bulk(Path(scratch))
 

@@ -11,9 +11,10 @@ from tensortap.core.modes import ModeKeys
 from tensortap.injector.recording import gpu
 from tensortap.trials import Finding, create_trial
 from tensortap.trials.analysis import tensor_series
+from tensortap.trials.report.charts import Chart
 from tensortap.trials.report.evidence import charts_for
 from tensortap.trials.report.run import Run
-from tensortap.trials.rules.builtin import BUILT_IN_RULES
+from tensortap.trials.rules.builtin import BUILT_IN_RULES, base
 from tensortap.trials.rules.sagemaker import RULES
 from tests.report.support import Content, points
 from tests.support import REPOSITORY
@@ -61,14 +62,35 @@ def test_two_runs_open_with_where_they_part_and_are_overlaid(trained):
     assert "No difference in the" in Content.of(trained / "healthy", trained / "healthy").text
 
 
+def test_after_a_nan_tensors_give_the_verdicts_step_and_no_share_of_dead_units(trained):
+    page = Content.of(trained / "nan")
+    output = page.tensors["fc2_output_0"]
+    assert output["not_finite_at"] > 40
+    assert output["alerts"][0].startswith("The run's first NaN arose at step 40.")
+    shares = page.curve("fc2_input_0", "dead_units")
+    assert [math.isnan(share) for share in shares.values()] == [step >= 40 for step in shares]
+
+
+def test_a_sudden_difference_in_the_loss_is_put_down_to_the_batch(trained):
+    text = Content.of(trained / "healthy", trained / "nan").text.partition("Verdict\n")[2].partition("Verdict\n")[0]
+    assert ("the batch of step 30" in text, "Net_fc1.weight" in text) == (True, False)
+
+
+def test_every_rule_is_listed_by_its_whole_name(trained):
+    lines = Content.of(trained / "healthy").text.splitlines()
+    assert {rule.name for rule in BUILT_IN_RULES} <= set(lines)
+
+
 def test_every_rule_about_training_gets_a_chart(trained):
     run = Run(create_trial(trained / "healthy"), 0, "")
-    names = {rule.name for rule in (*BUILT_IN_RULES, *RULES)} - {"nothing_captured", "incomplete_record"}
+    names = {rule.name for rule in (*BUILT_IN_RULES, *RULES) if getattr(rule, "family", "") != base.SPEED}
+    names -= {"nothing_captured", "incomplete_record", "slow_start"}
     for name in (*names, "a_rule_of_my_own"):
         for step, where in ((None, ""), (2, "fc1 -> fc2"), (77, "Net_fc2.weight, Net_fc2.bias and 2 more")):
             charts = charts_for(run, Finding("", step=step, where=where, rule=name))
             assert 1 <= len(charts) <= 2, name
-            assert all([mark.step for mark in chart.marks] == [step] * (step is not None) for chart in charts)
+            lines = [chart for chart in charts if isinstance(chart, Chart)]
+            assert all([mark.step for mark in chart.marks] == [step] * (step is not None) for chart in lines)
     own, _ = charts_for(run, Finding("", where="Net_fc2.bias", rule="a_rule_of_my_own"))
     assert [line.label for line in own.lines] == ["Net_fc2.bias", "gradient/Net_fc2.bias"]
 
