@@ -43,6 +43,8 @@ HERE = [
     Page("docs/diff.md", after="assert result.first_difference.step == 0"),
     Page("docs/hooks.md", READER + "accuracy = 0.5", instead={"    ...": "    step(x, y)"}),
     Page("docs/notebooks.md", READER, "assert run.trial.step_count() == 60"),
+    Page("docs/profiling.md", after="assert _pathlib.Path('slow.json').exists()"),
+    Page("docs/sweeps.md", after="assert list(frame['lr']) == [0.1, 0.001] and _pathlib.Path('sweep.html').exists()"),
     Page("docs/report.md", after="assert _pathlib.Path('compared.html').exists()"),
     Page(
         "docs/rules.md",

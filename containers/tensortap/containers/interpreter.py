@@ -14,7 +14,7 @@ from tensortap.core.errors import ConfigError
 SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz")
 #: As a command's first word, it stands for `python -m`.
 MODULE = "-m"
-_FRAMEWORKS = ("torch", "tensorflow", "keras", "mxnet")
+_FRAMEWORKS = ("torch", "tensorflow", "keras", "mxnet", "xgboost", "lightgbm")
 
 
 def resolve_command(command: Sequence[str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from tensortap.containers.contract.layout import CHANNELS, HYPERPARAMETERS, RESO
 from tensortap.containers.contract.transfer import download
 from tensortap.core import environment
 from tensortap.core.stores import FolderStore, is_s3, open_store
-from tensortap.sdk.backends.source import copy_code as copy_code
+from tensortap.sdk.backends.source import copy_code
 from tensortap.sdk.debugger.config_files import config_files
 from tensortap.sdk.inputs import local_channel_configs
 from tensortap.sdk.plan import JobPlan
