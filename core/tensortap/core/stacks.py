@@ -29,14 +29,16 @@ _IN_LIBRARIES = {
     r"|torchvision/datasets/utils|keras/.*:get_file|urllib/request.py:urlretrieve|wandb/.*:(download|finish)",
     "network": r"(socket|ssl|http/client)\.py|urllib3?/|requests/|botocore/|httpx/",
     "evaluation": r"keras/.*:(evaluate|predict)$|lightning/.*/(evaluation|prediction)_loop"
-    r"|transformers/(trainer.py:(evaluate|predict)$|generation/)",
+    r"|transformers/(trainer.py:(evaluate|predict)$|generation/)"
+    r"|(xgboost/core|lightgbm/basic).py:(eval_(set|train|valid)|(inplace_)?predict)$",
     "data": r"torch/utils/data/|accelerate/data_loader|keras/.*/(data_adapter|epoch_iterator)|mxnet/(gluon/data|io)/"
-    r"|tensorflow/python/data/ops/iterator_ops",
+    r"|tensorflow/python/data/ops/iterator_ops|xgboost/(data.py|core.py:_init$)|lightgbm/basic.py:construct$",
     "backward": r"torch/autograd/__init__.py:(backward|grad)$|tensorflow/python/eager/backprop.py:gradient"
     r"|mxnet/.*:backward$",
     "update": r"torch/(optim/|nn/utils/clip_grad|amp/grad_scaler)|keras/.*/optimizers/|mxnet/gluon/trainer",
     "forward": r"keras/.*layer.py:__call__|mxnet/gluon/block.py:__call__|torch/nn/functional",
-    "compute": r"tensorflow/.*/polymorphic_function.py:__call__|tensorflow/python/client/session.py:run"
+    "compute": r"(xgboost/core|lightgbm/basic).py:(update|boost)$"
+    r"|tensorflow/.*/polymorphic_function.py:__call__|tensorflow/python/client/session.py:run"
     r"|keras/.*/jax/trainer.py:(iterator_step|one_step)|mxnet/ndarray/ndarray.py:(asnumpy|wait_to_read|waitall)",
     "import": r"<frozen importlib",
     "lock": r"(threading|queue|multiprocessing/(connection|queues|synchronize|pool))\.py:(wait|get|join|acquire|put)",

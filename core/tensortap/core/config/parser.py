@@ -261,9 +261,9 @@ def _schedules(levels: list[Values], default_interval: int | str, where: str) ->
             raise ConfigError(
                 f"{where}: end_step ({end}) is before start_step ({start}) in {mode.name} mode. Swap or remove them."
             )
-        interval = setting(mode, "save_interval", default_interval)
+        interval = setting(mode, "save_interval", None)
         steps = setting(mode, "save_steps", ())
-        schedules[mode] = Schedule(interval, frozenset(steps), start, end)
+        schedules[mode] = Schedule(interval or default_interval, frozenset(steps), start, end, interval is not None)
     return schedules
 
 

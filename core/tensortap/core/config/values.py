@@ -31,6 +31,11 @@ BUILT_IN_COLLECTIONS: Mapping[str, frozenset[Kind]] = {
     "sm_metrics": frozenset(),
     "scalars": frozenset({Kind.LEARNING_RATE, Kind.SCALAR}),
     "optimizer_variables": frozenset({Kind.OPTIMIZER_STATE}),
+    "feature_importance": frozenset({Kind.FEATURE_IMPORTANCE}),
+    "trees": frozenset({Kind.TREE}),
+    "hyperparameters": frozenset({Kind.HYPERPARAMETER}),
+    "average_shap": frozenset({Kind.AVERAGE_SHAP}),
+    "full_shap": frozenset({Kind.FULL_SHAP}),
 }
 
 
@@ -42,6 +47,8 @@ class Schedule:
     steps: frozenset[int] = frozenset()
     start: int = 0
     end: int | None = None
+    #: False if the config leaves the interval open. Boosting then has a default of its own.
+    has_own_interval: bool = field(default=True, compare=False)
 
     def includes(self, step: int, sampled: bool = False) -> bool:
         """Whether a step is saved. An `auto` interval saves the steps that the automatic schedule has `sampled`."""

@@ -21,10 +21,13 @@ from tensortap.core.stores.folder import write_all
 #: `rows` and `sparse_dims` are 0 for a dense tensor.
 LOCATION_FIELDS = ("file", "offset", "size", "checksum", "rows", "sparse_dims")
 _CHECKSUM_MODULUS = (1 << 53) - 111  # the largest prime that a float64 field holds exactly
+#: The dtype of strings. They are stored as UTF-8, with a zero byte after each.
+TEXT = "string"
 
 #: A dtype's safetensors code, and the NumPy type of its stored bytes. Complex numbers are stored as pairs of reals.
 _STORED: Mapping[str, tuple[str, str]] = {
     "bool": ("BOOL", "?"),
+    TEXT: ("U8", "u1"),
     "bfloat16": ("BF16", "<u2"),
     "complex64": ("F32", "<c8"),
     "complex128": ("F64", "<c16"),
@@ -63,6 +66,18 @@ class HostTensor:
     def readable(self) -> NDArray[Any]:
         """The data as numbers that NumPy can compute with."""
         return _from_bfloat16(self.data) if self.dtype == "bfloat16" else self.data
+
+
+def text_tensor(strings: NDArray[np.str_]) -> HostTensor:
+    joined = "".join(text.replace("\0", "") + "\0" for text in strings.ravel().tolist())
+    return HostTensor(TEXT, np.frombuffer(joined.encode(errors="replace"), np.uint8))
+
+
+def _from_text(data: bytes) -> NDArray[np.str_]:
+    strings = data.decode().split("\0")[:-1]
+    if len(strings) * max(map(len, strings), default=0) > limits.JSON_BYTES:
+        raise ValueError("it has strings that are too long for one array")
+    return np.array(strings, np.str_)
 
 
 def _from_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
@@ -141,6 +156,8 @@ def read_tensor(store: Store, key: str, dtype: str, shape: Sequence[int], locati
     rows = location["rows"]
     sparse_dims = location["sparse_dims"]
     try:
+        if dtype == TEXT:
+            return _from_text(bytes(data)).reshape(shape)
         values = np.frombuffer(data, _STORED[stored_dtype(dtype)][1], offset=8 * rows * sparse_dims)
         values = _from_bfloat16(values) if dtype == "bfloat16" else values.copy()
         if not sparse_dims:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 import time
@@ -45,6 +46,7 @@ class View(Snapshot):
         self.attempt = attempt
         self._reads = reads
         self._within = within
+        self._markers: dict[str, dict[str, Any]] = {}
         known = {worker.listing.stream: worker for worker in earlier.workers} if earlier else {}
         self.workers: list[Worker] = []
         ranks: Counter[int] = Counter()
@@ -63,7 +65,9 @@ class View(Snapshot):
     def read_marker(self, key: str) -> dict[str, Any] | FormatError:
         """A marker's members, or the error that says how it is damaged."""
         try:
-            return read_marker(self._reads, key)
+            if key not in self._markers:
+                self._markers[key] = read_marker(self._reads, key)
+            return self._markers[key]
         except NewerFormat:
             raise
         except FormatError as error:
@@ -145,7 +149,7 @@ class View(Snapshot):
     def metadata(self) -> dict[str, Any]:
         first = [*(worker.listing for worker in self.workers[:1]), *self.attempt.hosts[:1]]
         facts = {key: value for one in first if one.started for key, value in self.marker(one.stream.start_key).items()}
-        return with_setup(facts, self.workers[0].contents.events if self.workers else ())
+        return with_setup(copy.deepcopy(facts), self.workers[0].contents.events if self.workers else ())
 
     def gaps(self) -> list[Gap]:
         events = [from_stored(GapEvent, stored) for stored in self.events(GapEvent.type)]
