@@ -33,6 +33,8 @@ environments:
 	@$(call environment,tensorflow,test-tensorflow,jax pytorch)
 	@$(call environment,tensorflow-estimator)
 	@$(call environment,mxnet)
+	@$(call environment,jax,demo,flax)
+	@$(call environment,boosting,demo)
 	@$(call environment,ray,demo,pytorch)
 	@$(call environment,trackers,test-trackers,pytorch)
 	@PIP_NO_COMPILE=0 $(call environment,sagemaker)
@@ -45,8 +47,9 @@ versions:
 
 # The real smdebug, which the benchmarks and the differential test run beside us.
 peer:
-	@test -e "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
-	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && touch "$(PEER)/.installed"; }
+	@cmp -s benchmarks/smdebug-requirements.txt "$(PEER)/.installed" || { "$(PYTHON)" -m venv --clear "$(PEER)" && \
+	  "$(PEER)/bin/python" -m pip install --quiet -r benchmarks/smdebug-requirements.txt && \
+	  cp benchmarks/smdebug-requirements.txt "$(PEER)/.installed"; }
 
 # tests/support/tiers.py says which tests are in which tier.
 test:
@@ -81,6 +84,7 @@ bench: environments peer
 	"$(BIN)/python" -m benchmarks.scale --smdebug "$(PEER)/bin/python"
 	"$(CACHE)/environments/tensorflow/bin/python" benchmarks/other_frameworks.py keras keras-xla
 	"$(CACHE)/environments/mxnet/bin/python" benchmarks/other_frameworks.py mxnet mxnet-hybridized
+	"$(CACHE)/environments/boosting/bin/python" benchmarks/boosting/overhead.py
 
 # The pinned PyTorch may have no CUDA, so this uses $(PYTHON), in which your own PyTorch and tensortap are installed.
 check-gpu:

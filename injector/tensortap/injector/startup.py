@@ -22,6 +22,10 @@ ADAPTERS = {
     "keras": "tensortap.injector.keras:attach",
     "tf_keras": "tensortap.injector.keras:attach_tf_keras",
     "mxnet": "tensortap.injector.mxnet:attach",
+    "jax": "tensortap.injector.jax:attach",
+    "optax": "tensortap.injector.jax:attach_optax",
+    "xgboost": "tensortap.injector.xgboost:attach",
+    "lightgbm": "tensortap.injector.lightgbm:attach",
 }
 #: Trainers and trackers, by the module that has what is patched, each with its module in `trackers`.
 LIBRARIES = {
