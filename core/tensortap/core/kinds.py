@@ -22,6 +22,11 @@ class Kind(str, Enum):
     SCALAR = "scalar"
     OPTIMIZER_STATE = "optimizer_state"
     INCIDENT = "incident"
+    FEATURE_IMPORTANCE = "feature_importance"
+    TREE = "tree"
+    HYPERPARAMETER = "hyperparameter"
+    AVERAGE_SHAP = "average_shap"
+    FULL_SHAP = "full_shap"
 
 
 PARAMETERS = frozenset({Kind.WEIGHT, Kind.BIAS})

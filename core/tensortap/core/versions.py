@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 #: By the name of the framework's module.
-LEAST_VERSIONS = {"torch": (2, 3), "tensorflow": (2, 15)}
+LEAST_VERSIONS = {"torch": (2, 3), "tensorflow": (2, 15), "xgboost": (1, 7), "lightgbm": (4, 0)}
 
 
 def why_unsupported(framework: str, version: str) -> str | None:

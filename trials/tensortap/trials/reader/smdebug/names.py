@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from tensortap.core.boosting import info_by_name
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.trials.reader.smdebug.settings import Collections
 
@@ -27,7 +28,7 @@ _UNNAMED = "the model"
 def describe(names: Sequence[str], collections: Collections) -> list[TensorInfo]:
     """Their kinds, layers and parameters. `names` are in the order in which they were written."""
     if collections.framework == "xgboost":
-        return [TensorInfo(name, _BATCH_KINDS.get(name, _by_collection(name, collections.named))) for name in names]
+        return [info_by_name(name) or TensorInfo(name, _by_collection(name, collections.named)) for name in names]
     if collections.framework == "tensorflow" or (not collections.framework and "loss" in names):
         variables = {_variable(name): name for name in names if not name.startswith("gradients")}
         return [_of_tensorflow(name, collections.named, variables) for name in names]

@@ -1,0 +1,4 @@
+from tensortap.injector.hooks import CollectionKeys
+from tensortap.injector.hooks.xgboost import Collection
+
+__all__ = ["Collection", "CollectionKeys"]

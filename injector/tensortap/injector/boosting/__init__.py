@@ -1,0 +1,1 @@
+"""Records boosting rounds, for any library. `xgboost/` and `lightgbm/` feed it."""

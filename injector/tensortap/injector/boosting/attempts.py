@@ -1,0 +1,140 @@
+"""Gives each boosted model an attempt of its own. XGBoost and LightGBM share this, as a script may use both."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from tensortap.core.format.events.boosting import BoostingEvent
+from tensortap.core.modes import ModeKeys
+from tensortap.injector.boosting.config import for_boosting
+from tensortap.injector.boosting.rounds import Rounds
+from tensortap.injector.console import say
+from tensortap.injector.profiling.profiler import Profiler
+from tensortap.injector.recording.lineage import MOST_ATTEMPTS
+from tensortap.injector.session import Session
+from tensortap.injector.signal_handlers import reraise_if_from_handler
+
+Result = TypeVar("Result")
+_LIBRARIES = {"xgboost", "lightgbm"}
+_ROUNDS = "boosting rounds"
+
+
+class Attempts:
+    """One model is recorded at a time. A `call` is any object that lives as long as one call of `train` or `cv`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = weakref.proxy(session)
+        self._lock = threading.RLock()
+        self._rounds: Rounds | None = None
+        self._call: Callable[[], object] = lambda: None
+        self._thread = 0
+        self._threads = threading.local()
+        self._setting_names: list[str] = []
+
+    @classmethod
+    def of(cls, session: Session, undo: ExitStack) -> Attempts:
+        Profiler.of(session, undo)
+        if session not in _attempts:
+            _attempts[session] = cls(session)
+            undo.callback(_attempts.pop, session)
+        return _attempts[session]
+
+    def guard(self, part: str, work: Callable[..., Result], *args: Any) -> Result | None:
+        """The failure boundary for work that comes before there is a recorder."""
+        try:
+            return work(*args)
+        except Exception as error:
+            reraise_if_from_handler(error)
+            if self._session.gap(part, f"tensortap failed with {error!r}."):
+                say(f"Not recorded: {part}. tensortap failed with {error!r}. Training goes on.")
+            return None
+
+    def begin(self, call: object, facts: BoostingEvent, locate: Callable[[], tuple[int, int]] | None = None) -> None:
+        self._threads.is_training = True
+        with self._lock:
+            if not self._session.is_capturing or self._session.closed:
+                return
+            if self._call() is not None and self._thread != threading.get_ident():
+                self._leave_out("Models that were trained at the same time", "A process records one model at a time.")
+                return
+            self._call = lambda: None
+            if self._goes_on(facts) or self._begin_attempt(facts, locate):
+                self._call = weakref.ref(call)
+                self._thread = threading.get_ident()
+
+    def run(self, call: object, work: Callable[[Rounds], None]) -> None:
+        """Does the work if that call is being recorded."""
+        rounds = self._rounds
+        if self._call() is call and rounds is not None and self._is_current and self._session.is_capturing:
+            rounds.recorder.guard(_ROUNDS, work, rounds)
+
+    def end(self, call: object) -> None:
+        """The attempt stays open for what the script logs afterwards, unless a network might go on in it."""
+        self._threads.is_training = False
+        with self._lock:
+            if self._call() is call:
+                self._call = lambda: None
+                if self._is_current and self._session.versions.keys() - _LIBRARIES:
+                    self.guard(_ROUNDS, self._session.next_attempt)
+
+    def note_own_loop(self) -> None:
+        """Call it when a model is updated, to state the gap if the thread is not in `train` or `cv`."""
+        if not getattr(self._threads, "is_training", False):
+            reason = "The script calls Booster.update itself. Only train, cv and the scikit-learn classes are recorded."
+            self._session.idle_reason = self._session.idle_reason or reason
+            self._session.gap("Some boosting rounds", reason)
+
+    @property
+    def _is_current(self) -> bool:
+        return self._rounds is not None and self._rounds.recorder is self._session.current
+
+    def _goes_on(self, facts: BoostingEvent) -> bool:
+        """Whether the model is that of the attempt so far, by its number of rounds."""
+        rounds = self._rounds
+        if rounds is None or not self._is_current or rounds.facts.library != facts.library:
+            return False
+        return 0 < facts.earlier_rounds == rounds.facts.earlier_rounds + rounds.count
+
+    def _begin_attempt(self, facts: BoostingEvent, locate: Callable[[], tuple[int, int]] | None) -> bool:
+        session = self._session
+        earlier = session.current
+        if earlier is not None and not self._is_current and earlier.steps_begun(ModeKeys.TRAIN):
+            self._leave_out(f"Models of {facts.library}", "A network has been trained in this attempt, and may go on.")
+            return False
+        if session.destination.turn + (earlier is not None) >= MOST_ATTEMPTS:
+            self._leave_out("Later models", f"A process records at most {MOST_ATTEMPTS}.")
+            return False
+        if earlier is not None and earlier.steps_in_all:
+            if not self._is_current:
+                earlier.gap("Networks that run after this", f"A model of {facts.library} began the next attempt.")
+            session.next_attempt()
+        recorder = session.recorder_for(for_boosting(session.configure()))
+        recorder.locate = locate or recorder.locate
+        self._rounds = Rounds(recorder, facts, self._note_settings)
+        return True
+
+    def _leave_out(self, what: str, reason: str) -> None:
+        if self._session.gap(what, reason):
+            say(f"Not recorded: {what[0].lower()}{what[1:]}. {reason}")
+
+    def _note_settings(self, settings: Mapping[str, Any]) -> None:
+        """The setup outlives an attempt, so what only an earlier model had is cleared."""
+        self._session.setup.add("trainer", {**dict.fromkeys(self._setting_names), **settings})
+        self._setting_names = list(settings)
+
+
+_attempts: weakref.WeakKeyDictionary[Session, Attempts] = weakref.WeakKeyDictionary()
+
+
+def _after_fork() -> None:
+    for attempts in _attempts.values():
+        attempts._lock = threading.RLock()
+        attempts._call = lambda: None
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,284 @@
+"""The diagnosis of a boosted model. Its rules stand in for those about networks."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tensortap.core.boosting import LEAVES
+from tensortap.core.format.events.boosting import EvaluationSetEvent, TopFeaturesEvent
+from tensortap.trials.analysis.record import CannotRun, Record
+from tensortap.trials.boosting import Metric, evaluation_sets, facts_of, latest_importances, metrics_of
+from tensortap.trials.rules import charts
+from tensortap.trials.rules.builtin import BUILT_IN_RULES, base
+from tensortap.trials.rules.finding import Finding, Severity
+from tensortap.trials.rules.rule import need
+from tensortap.trials.words import counted, number, percent
+
+#: The rules about any job that hold for boosting too. Its memory and its rounds grow with the model, by design.
+_OF_ANY_JOB = ("hang", "out_of_memory", "run_ended_badly", "nothing_captured", "incomplete_record", "slow_code")
+_METRICS = need("metrics", save_interval=1)
+_FEWEST_ROUNDS = 5
+#: While a job runs, a model has this many rounds to begin learning.
+_ROUNDS_TO_BEGIN = 100
+_FEWEST_ROWS = 100
+_HELD_OUT_NAMES = re.compile(r"d?(val|valid|validation|eval|test|dev|holdout)", re.IGNORECASE)
+_NO_SET = "The model has no evaluation set besides the training set. Give it one."
+
+
+def _gains(record: Record, finding: Finding) -> charts.Bars:
+    return dict(list(latest_importances(record, "total_gain").items())[:8])
+
+
+def _shared_rows(record: Record, finding: Finding) -> charts.Bars:
+    sets = sorted(evaluation_sets(record), key=lambda one: one.name != finding.where)
+    return {one.name: 1.0 if one.is_training else one.shared for one in sets}
+
+
+GAINS = charts.Measures("Share of the gain", _gains, "share"), charts.LOSS
+_SHARED_ROWS = charts.Measures("Rows that are in the training set", _shared_rows, "share"), charts.LOSS
+rule = partial(base.rule, base.LOSSES, _METRICS, family="the metrics", applies_to="phase", charts=charts.METRIC)
+
+
+def _judged(record: Record) -> list[Metric]:
+    """The metrics that have a finite value and a known direction."""
+    metrics = metrics_of(record)
+    if not metrics:
+        raise CannotRun("The model has no evaluation set, so it reports no metric. Give it one.")
+    judged = [one for one in metrics if one.is_higher_better is not None and np.isfinite(one.samples.values).any()]
+    if not judged:
+        raise CannotRun(f"{metrics[0].name} has no value, or its name does not tell whether higher is better.")
+    return judged
+
+
+@rule(order=10, family=base.DATA, charts=GAINS)
+def feature_leaks_target(record: Record) -> Iterator[Finding]:
+    """One feature alone gives the target away."""
+    events = record.all_events(TopFeaturesEvent)
+    if not events:
+        yield from _leak_by_importance(record)
+        return
+    event = max(events, key=lambda one: one.step or 0)
+    if not event.explained:
+        raise CannotRun("The model has too few features for one to stand out.")
+    name = max(event.explained, key=event.explained.__getitem__)
+    explained = event.explained[name]
+    runner_up = max((value for other, value in event.explained.items() if other != name), default=0)
+    # Honest features of an easy task, such as the measures of a flower, are all strong together.
+    stands_alone = runner_up < 0.5 and event.gains[name] >= 0.75 and explained >= (0.75 if event.has_classes else 0.9)
+    is_plain = explained >= 0.985 or (stands_alone and explained >= (0.85 if event.has_classes else 0.975))
+    if event.rows >= _FEWEST_ROWS and (is_plain or stands_alone):
+        yield _leak(
+            name,
+            f"alone explains {math.floor(1000 * explained) / 10:g}% of the target's variation in "
+            f"{event.rows:,} training rows, and has {percent(event.gains[name])} of the trees' gain",
+            "warning" if is_plain else "note",
+        )
+
+
+def _leak_by_importance(record: Record) -> Iterator[Finding]:
+    """Without the rows, the evidence is that one feature has nearly all the gain, and a loss has all but vanished."""
+    gains = latest_importances(record, "total_gain")
+    if not gains:
+        raise CannotRun("The trial has no feature importance: it was not saved, or no tree has a split.")
+    name, share = next(iter(gains.items()))
+    if share < 0.98:
+        return
+    for one in _judged(record):
+        if one.is_higher_better is False and one.best <= 0.05 * one.samples.values[0]:
+            yield _leak(name, f"has {percent(share)} of the trees' gain, and {one.course}", "warning")
+            return
+
+
+def _leak(name: str, evidence: str, severity: Severity) -> Finding:
+    return Finding(
+        f"The feature {name} {'probably leaks' if severity == 'warning' else 'may leak'} the target: it {evidence}.",
+        f"Check that {name} is known when a prediction is needed, and is not derived from the label. If not, drop it.",
+        where=name,
+        severity=severity,
+    )
+
+
+@rule(order=20, family=base.DATA, charts=_SHARED_ROWS)
+def rows_in_both_sets(record: Record) -> Iterator[Finding]:
+    """Rows of an evaluation set are in the training set too."""
+    sets = evaluation_sets(record)
+    if not sets:
+        raise CannotRun("No evaluation set was seen. It needs one, and automatic capture.")
+    fix = "Drop repeated rows, split the data before resampling it, and train on the training part alone."
+    held_out = [one for one in sets if not one.is_training]
+    misnamed = [one for one in sets if one.is_training and _HELD_OUT_NAMES.fullmatch(one.name)]
+    if misnamed or not held_out:
+        name = (misnamed or sets)[-1].name
+        yield Finding(
+            f"All rows of the evaluation set {name} are in the training set too, so its metrics do not tell how the "
+            "model does on new data.",
+            "Evaluate on rows that the model is not trained on.",
+            where=name,
+            severity="warning" if misnamed or facts_of(record).stops_early else "note",
+        )
+    for one in held_out:
+        if severity := _overlap_severity(one):
+            yield Finding(
+                f"About {percent(one.shared)} of the {one.rows:,} rows of the evaluation set {one.name} are in the "
+                "training set too, with the same features and label. Its metrics look better than they are.",
+                fix,
+                where=one.name,
+                severity=severity,
+            )
+    if held_out and all(math.isnan(one.shared) for one in held_out):
+        raise CannotRun("The rows could not be seen: they came from a file, or were binned before recording began.")
+
+
+def _overlap_severity(data: EvaluationSetEvent) -> Severity | None:
+    """With few different rows, some are the same by chance: about as many as repeat within the training set."""
+    if not data.shared >= max(0.01, 5 / max(data.rows, 1)):
+        return None
+    chance = 1.5 * data.repeated + 3 * math.sqrt(data.repeated / data.rows)
+    if data.shared >= chance + 0.02 or (data.is_continuous and data.shared >= 0.05):
+        return "warning"
+    return "note" if data.is_continuous else None
+
+
+@rule(order=30, explains={"trees_learn_nothing", "trees_overfit"})
+def boosting_diverges(record: Record) -> Iterator[Finding]:
+    """A metric is not finite, or a loss grows far beyond where it began."""
+    metrics = metrics_of(record) or _judged(record)
+    for one in metrics:
+        if not math.isfinite(one.last):
+            first = int(np.flatnonzero(np.isfinite(one.samples.values)).max(initial=-1)) + 1
+            fix = "Check that the labels suit the objective and the metric, and that the set has every class."
+            step = int(one.samples.steps[first])
+            yield Finding(
+                f"{one.name} is {one.last} from round {step}.",
+                "Lower the learning rate, or set max_delta_step." if first else fix,
+                step,
+                one.name,
+                "error",
+            )
+            return
+    for one in metrics if not facts_of(record).is_reweighted else ():
+        limit = (2 if one.data.is_training else 20) * np.fmax(one.samples.values[0], one.baseline)
+        if one.is_higher_better is False and not one.is_error_rate and one.last > limit > 0:
+            fix = "Lower the learning rate. With an objective of your own, check the sign of its gradient."
+            yield Finding(f"Training diverges: {one.course}.", fix, int(one.samples.steps[one.best_row]), one.name)
+            return
+
+
+def _has_learnt(metric: Metric, is_reweighted: bool) -> bool | None:
+    """Whether the best round beats a constant by more than luck would. None if this metric cannot tell."""
+    data = metric.data
+    rows = data.rows or 1000
+    baseline = metric.baseline
+    if metric.is_higher_better:
+        rare = rows * (0.5 if math.isnan(data.rarest) else data.rarest)
+        return None if math.isnan(baseline) else metric.best > baseline + min(0.01 + 0.9 / math.sqrt(rare), 0.25)
+    if metric.is_error_rate:
+        has_learnt = metric.best < baseline - 1.5 / math.sqrt(rows) - 0.005
+        return has_learnt or (False if baseline > 0.25 and not is_reweighted else None)
+    least = min(0.005 + 6 / rows, 0.1)
+    if math.isnan(baseline):
+        # The first round may have done all that there is to do.
+        first = metric.samples.values[0]
+        is_still = np.ptp(metric.samples.values) < least * abs(first) and not data.is_training
+        return bool(metric.best < first - least * abs(first)) or (False if is_still else None)
+    return metric.best < (1 - least) * baseline or (None if is_reweighted else False)
+
+
+@rule(order=40, explains={"trees_overfit"})
+def trees_learn_nothing(record: Record) -> Iterator[Finding]:
+    """At its best, the model is no better than one that ignores its inputs."""
+    if record.stop < (_ROUNDS_TO_BEGIN if record.is_live else _FEWEST_ROUNDS):
+        raise CannotRun(f"{counted(record.stop, 'round')} are too few to tell.")
+    leaves = record.scalars(LEAVES).values if record.trial.has_tensor(LEAVES) else np.empty(0)
+    if len(leaves) and leaves.max() <= 1 and not facts_of(record).earlier_rounds:
+        yield Finding(
+            f"The model learns nothing: no sampled tree of {record.stop:,} rounds has a split.",
+            "Check that the labels and the features vary. Then lower what a split needs: gamma and min_child_weight in "
+            "XGBoost, min_gain_to_split and min_data_in_leaf in LightGBM.",
+            0,
+            LEAVES,
+        )
+        return
+    metrics = _judged(record)
+    is_reweighted = facts_of(record).is_reweighted
+    judged = [one for one in metrics if not one.data.is_training] or metrics
+    verdicts = [_has_learnt(one, is_reweighted) for one in judged]
+    if any(verdicts):
+        return
+    if False not in verdicts:
+        raise CannotRun(f"What a constant would score on {judged[0].name} is not known. Add a metric such as auc.")
+    one = judged[verdicts.index(False)]
+    against = f"{number(one.baseline)} for a model that ignores its inputs"
+    against = f"{number(one.samples.values[0])} after the first round" if math.isnan(one.baseline) else against
+    message = f"The model learns nothing: {one.name} is {number(one.best)} at best, against {against}."
+    fitted = next((each for each in metrics if each.data.is_training and _has_learnt(each, is_reweighted)), None)
+    if fitted is not None:
+        message += f" It only overfits the training rows, where {fitted.course}."
+    is_slow = fitted is None and one.best_row == len(one.samples) - 1
+    fix = "Check that each label belongs to its row, after any shuffle or join, and that the features bear on it."
+    yield Finding(message, "It is still improving, slowly. Raise the learning rate." if is_slow else fix, 0, one.name)
+
+
+@rule(order=50)
+def trees_overfit(record: Record) -> Iterator[Finding]:
+    """A held-out metric was best at an earlier round, and has got clearly worse since."""
+    held_out = [one for one in _judged(record) if not one.data.is_training]
+    if not held_out:
+        raise CannotRun(_NO_SET)
+    facts = facts_of(record)
+    sets = evaluation_sets(record)
+    # XGBoost's early stopping watches the last set alone.
+    if facts.stops_early and not (facts.library == "xgboost" and sets and sets[-1].is_training):
+        return
+    telling = [one for one in held_out if not facts.is_reweighted or _has_learnt(one, True)]
+    if not telling:
+        raise CannotRun(f"Training weights the classes or the rows, which {held_out[0].name} ignores. Add auc.")
+    one = telling[0]
+    if not (severity := _overfit_severity(one)):
+        return
+    step = int(one.samples.steps[one.best_row])
+    best_round = facts.earlier_rounds + step
+    training = next((each for each in metrics_of(record) if each.data.is_training), None)
+    meanwhile = ""
+    if training is not None:
+        meanwhile = f", while {training.name} went from {number(training.samples.at(step))} to {number(training.last)}"
+    yield Finding(
+        f"The model overfits after round {best_round}, the best round (counted from 0). From there {one.name} went "
+        f"from {number(one.best)} to {number(one.last)} at round {facts.earlier_rounds + one.samples.steps[-1]}"
+        f"{meanwhile}.",
+        f"Use early stopping, or train {counted(best_round + 1, 'round')}. Smaller trees, a lower learning rate and "
+        "subsampling put the best round later.",
+        step,
+        one.name,
+        severity,
+    )
+
+
+def _overfit_severity(metric: Metric) -> Severity | None:
+    """The loss since the best round must matter beside what is left to gain, and beside what training has gained."""
+    steps = metric.samples.steps
+    if steps[-1] - steps[metric.best_row] < _FEWEST_ROUNDS:
+        return None
+    values = metric.samples.values
+    lost = min(abs(metric.last - metric.best), abs(float(np.median(values[-5:])) - metric.best))
+    gained = abs((values[0] if math.isnan(metric.baseline) else metric.baseline) - metric.best)
+    left = abs(1 - metric.best) if metric.is_higher_better and 0 <= metric.best <= 1 else abs(metric.best)
+    rows = metric.data.rows or 1000
+    if (metric.is_higher_better or metric.is_error_rate) and lost < 1.5 * math.sqrt(left / rows):
+        return None  # a few rows have changed sides
+    # A classifier's log loss creeps up as it grows sure of itself. Other metrics move less.
+    least = 0.1 if re.search("logloss|entropy", metric.info.layer_type) else 0.04
+    size = lost / (least * max(left, gained, 1e-300))
+    if size >= 1 and rows >= _FEWEST_ROWS:
+        return "warning"
+    return "note" if size >= 0.5 else None
+
+
+TREE_RULES = (feature_leaks_target, rows_in_both_sets, boosting_diverges, trees_learn_nothing, trees_overfit)
+#: All that `diagnose` runs on a boosted model, from causes to symptoms.
+BOOSTING_RULES = (*TREE_RULES, *(one for one in BUILT_IN_RULES if one.name in _OF_ANY_JOB))
