@@ -9,6 +9,7 @@ from tensortap.trials import create_trial
 from tensortap.trials.report.evidence import charts_for
 from tensortap.trials.report.pictures import bars
 from tensortap.trials.report.run import Run
+from tests.report.support import Content
 from tests.support import REPOSITORY
 from tests.support.once import once
 
@@ -23,13 +24,14 @@ CASES = {
     "scheduler_never_stepped": ("scheduler_misused", "Calls of its step()", "0"),
     "router_has_a_favourite": ("experts_collapse", "Expert 0", None),
 }
+FAILED_LAYER = "logarithm_of_a_negative_number"
 
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     def record(folder):
         command = [sys.executable, REPOSITORY / "benchmarks/diagnosis/record.py", folder, "0", "all"]
-        return subprocess.run([*command, f"/({'|'.join(CASES)})$"], capture_output=True, text=True)
+        return subprocess.run([*command, f"/({'|'.join([*CASES, FAILED_LAYER])})$"], capture_output=True, text=True)
 
     return once(tmp_path_factory, "pictured", record).folder
 
@@ -43,6 +45,13 @@ def test_a_finding_stands_beside_what_was_measured(recorded, case):
     rows = {row[0].text: " ".join(cell.text for cell in row[1:] if cell.text) for row in picture.rows}
     assert finding.rule == rule
     assert rows[label] == value if value else rows[label] in finding.message
+
+
+def test_a_failed_layer_has_the_step_of_the_verdict_and_not_that_of_its_next_sample(recorded):
+    page = Content.of(recorded / FAILED_LAYER / "trial")
+    output = page.tensors["middle_output_0"]
+    assert output["not_finite_at"] == output["marks"][0]["step"] == 203
+    assert output["alerts"][0].startswith("The run's first NaN arose in this layer at step 203.")
 
 
 def test_bars_are_to_scale_on_one_axis_and_leave_out_what_was_not_measured():

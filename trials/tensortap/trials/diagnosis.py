@@ -13,12 +13,13 @@ import numpy as np
 from tensortap.core.errors import TensortapError
 from tensortap.trials.analysis.progress import FEWEST_STEPS, progress_of
 from tensortap.trials.analysis.record import record_of
+from tensortap.trials.boosting import is_boosting, outcome_of
 from tensortap.trials.rules import Finding, Rule, Skipped, as_rule, evaluate
 from tensortap.trials.rules.builtin import BUILT_IN_RULES
 from tensortap.trials.rules.builtin.completeness import nothing_captured
 from tensortap.trials.rules.builtin.loss_curve import loss_diverges
 from tensortap.trials.rules.configured import configured_rules
-from tensortap.trials.rules.grouping import checked_families, run_built_in_rules
+from tensortap.trials.rules.grouping import checked_families, rules_for, run_built_in_rules
 from tensortap.trials.rules.rule import Check
 from tensortap.trials.trial import Trial, create_trial, no_refresh
 from tensortap.trials.verdict_display import diagnosis_html, diagnosis_text
@@ -111,7 +112,7 @@ def diagnose(
         if on_progress:
             _read_tensors(trial, on_progress)
         findings, outcomes = run_built_in_rules(trial)
-        added = [(one.name, evaluate(one, trial)) for one in further if one not in BUILT_IN_RULES]
+        added = [(one.name, evaluate(one, trial)) for one in further if one not in rules_for(trial)]
         outcome, steps = _outcome(trial)
     findings += [finding for _, one in added for finding in one.findings]
     ran = [*outcomes.items(), *added]
@@ -138,5 +139,5 @@ def _outcome(trial: Trial) -> tuple[str, int]:
     """Damage to the trial has been reported already, as the reason why rules could not run."""
     with suppress(TensortapError, TypeError, ValueError), np.errstate(all="ignore"):
         record = record_of(trial.with_health_record())
-        return progress_of(record).outcome, record.stop
+        return outcome_of(record) if is_boosting(record) else progress_of(record).outcome, record.stop
     return "", FEWEST_STEPS

@@ -13,9 +13,11 @@ from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Floats
 from tensortap.trials.analysis.curves import of_kind, scalar_curve
 from tensortap.trials.analysis.evaluations import passes_of
+from tensortap.trials.analysis.record import record_of
 from tensortap.trials.analysis.stored import training_mode, usage_of
 from tensortap.trials.analysis.tensor_series import Series
 from tensortap.trials.analysis.timing import step_seconds
+from tensortap.trials.boosting import first_loss, is_boosting
 from tensortap.trials.logged import PREFIX, is_bookkeeping, logged_metrics
 from tensortap.trials.reader.tensor import TensorReader
 from tensortap.trials.reader.trial import TrialReader
@@ -60,6 +62,10 @@ def curves_of(trial: TrialReader) -> Curves:
     mode = training_mode(trial)
     losses = of_kind(trial, Kind.LOSS)
     metrics = _metrics(trial, mode)
+    if is_boosting(record := record_of(trial)):  # all its sets are evaluated in the same step
+        found = (first_loss(record, is_training) for is_training in (True, False))
+        loss, eval_loss = (Series(one.samples.steps, one.samples.values) if one else Series() for one in found)
+        return Curves(loss, eval_loss, metrics)
     logged = [series for name, series in metrics.items() if _LOGGED_EVALUATION_LOSS.fullmatch(name)]
     loss = next(filter(None, (Series(*scalar_curve(tensor, mode)) for tensor in losses)), Series())
     eval_loss = next(filter(None, (_evaluations(trial, tensor) for tensor in losses)), Series())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import islice
 
+from tensortap.core.boosting import BOOSTER
 from tensortap.core.kinds import GRADIENT_NORM, Kind
 from tensortap.trials.analysis.stored import workers_with
 from tensortap.trials.logged import PREFIX, is_logged
@@ -19,7 +20,8 @@ _MOST_METRICS = 8
 
 def objectives(run: Run) -> list[str]:
     losses = run.of_kind(Kind.LOSS)
-    return ([info.name for info in losses if info.objective] or [info.name for info in losses])[:_MOST_LINES]
+    shown = [info for info in losses if info.objective or info.model == BOOSTER] or losses
+    return [info.name for info in shown[:_MOST_LINES]]
 
 
 def loss_chart(runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
@@ -61,7 +63,7 @@ def metric_chart(runs: Sequence[Run], name: str, marks: Sequence[Mark] = ()) -> 
         if run.trial.has_tensor(name) and run.reading(name).is_scalar:
             lines += line_with_trend(run, "", run.series(name, VALUE))
             lines += line(run, "evaluation", run.evaluations(name), "passes")
-    return Chart(name.removeprefix(PREFIX), lines, marks)
+    return Chart(name.removeprefix(PREFIX), lines, marks, span=[step for run in runs for step in run.span])
 
 
 def _of_workers(run: Run, name: str, workers: Sequence[str]) -> list[Line]:

@@ -20,6 +20,7 @@ Facts = Mapping[str, Any]
 _OWN_TABLES = ("format", "time", "versions", "hyperparameters", "options", "collections", "rules")
 #: The script's own setup, by its member of the metadata.
 _SETUP = {"trainer": "The trainer's arguments", "tracker": "The tracker's config"}
+_MOST_OPEN_ROWS = 30
 _OVERHEAD = {
     "reading": "Training stood still while tensors were read",
     "waiting": "Training waited for the disk",
@@ -74,6 +75,8 @@ def _card(title: str, labels: Sequence[str], facts: Sequence[Facts], if_empty: s
     for row, node in zip(rows, made[1:] if len(labels) > 1 else (), strict=False):
         if len(set(row[1:])) > 1:
             node.set("class", "differs")
+    if len(rows) > _MOST_OPEN_ROWS:
+        made = element("details", element("summary", f"All {len(rows)}"), made)
     return element("div.card", element("h3", title), made, element("p.hint", note) if note else None)
 
 

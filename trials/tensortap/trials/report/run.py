@@ -60,7 +60,7 @@ class Run:
 
     def series(self, name: str, statistic: str, worker: str | None = None, mode: ModeKeys | None = None) -> Series:
         with self.surviving(name):
-            if statistic == VALUE and worker is mode is None and name in self._logged:
+            if statistic == VALUE and worker is None and mode is None and name in self._logged:
                 return self._logged[name]
             return self.reading(name, worker, mode).series(statistic)
         return Series()

@@ -5,21 +5,36 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+from tensortap.core.errors import TensortapError
+from tensortap.trials.analysis.record import record_of
+from tensortap.trials.boosting import is_boosting
+from tensortap.trials.rules.boosting import BOOSTING_RULES, TREE_RULES
 from tensortap.trials.rules.builtin import BUILT_IN_RULES
+from tensortap.trials.rules.builtin.base import DiagnosisRule
 from tensortap.trials.rules.finding import Finding
 from tensortap.trials.rules.rule import Outcome, evaluate
 from tensortap.trials.trial import Trial
 from tensortap.trials.words import counted, joined, listed
 
-_RULES = {rule.name: rule for rule in BUILT_IN_RULES}
+ALL_RULES = (*BUILT_IN_RULES, *TREE_RULES)
+_RULES = {rule.name: rule for rule in ALL_RULES}
 #: Some faults are noticed a step or two after their first effect.
 _SLACK = 3
 
 
+def rules_for(trial: Trial) -> Sequence[DiagnosisRule]:
+    """The rules for the kind of model. They report any damage to the trial themselves."""
+    with suppress(TensortapError, TypeError, ValueError):
+        if is_boosting(record_of(trial.with_health_record())):
+            return BOOSTING_RULES
+    return BUILT_IN_RULES
+
+
 def run_built_in_rules(trial: Trial) -> tuple[list[Finding], dict[str, Outcome]]:
     """The grouped findings, and each rule's outcome by its name."""
-    outcomes = {name: evaluate(rule, trial) for name, rule in _RULES.items()}
+    outcomes = {rule.name: evaluate(rule, trial) for rule in rules_for(trial)}
     incident = trial.incident()
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     roots = _group(findings, may_be_overflow=incident is None or incident.stage != "input")
