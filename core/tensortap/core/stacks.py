@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 Origin = Literal["script", "library", "python", "tensortap"]
 _MOST_SCRIPT_FRAMES = 4
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _OURS = re.compile(r"/tensortap/(injector|core|sdk|containers|trials)/")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/|(?=<frozen )")
@@ -18,12 +19,14 @@ _GENERATED = re.compile(r"/torchinductor_|/__autograph_generated_|^<eval_with_ke
 _IN_LIBRARIES = {
     "compile": r"torch/_dynamo/convert_frame|torch/_inductor/compile_fx|torch/utils/cpp_extension|torch/jit/_trace"
     r"|triton/(compiler|runtime/autotuner)|tensorflow/.*:(trace_function|func_graph_from_py_func)$"
-    r"|jax/_src/compiler|mxnet/gluon/block.py:_build_cache",
+    r"|jax/_src/(compiler|pjit.py:(_trace_for_jit|_pjit_lower)|interpreters/pxla.py:compile)"
+    r"|mxnet/gluon/block.py:_build_cache",
     "communication": r"torch/distributed/(distributed_c10d.py:(?!get_|is_|_)|_functional_collectives)"
     r"|torch/nn/parallel/distributed.py:_(distributed_broadcast|sync_)|torch/distributed/utils.py:_(verify|sync)_"
     r"|horovod/|mpi4py/|mxnet/kvstore",
     "rendezvous": r"torch/distributed/distributed_c10d.py:init_process_group",
     "checkpoint": r"torch/serialization.py:save|safetensors/.*:save|torch/distributed/checkpoint/|keras/.*/saving/"
+    r"|orbax/checkpoint/|flax/training/checkpoints"
     r"|tensorflow/python/(checkpoint|saved_model)/|.*:(_?save_(checkpoint|model|pretrained|parameters|state))$",
     "download": r"huggingface_hub/|s3transfer/|datasets/(download/|load.py|builder.py)|torch/hub.py|gdown/|filelock/"
     r"|torchvision/datasets/utils|keras/.*:get_file|urllib/request.py:urlretrieve|wandb/.*:(download|finish)",
@@ -36,9 +39,10 @@ _IN_LIBRARIES = {
     "backward": r"torch/autograd/__init__.py:(backward|grad)$|tensorflow/python/eager/backprop.py:gradient"
     r"|mxnet/.*:backward$",
     "update": r"torch/(optim/|nn/utils/clip_grad|amp/grad_scaler)|keras/.*/optimizers/|mxnet/gluon/trainer",
-    "forward": r"keras/.*layer.py:__call__|mxnet/gluon/block.py:__call__|torch/nn/functional",
+    "forward": r"keras/.*layer.py:__call__|mxnet/gluon/block.py:__call__|torch/(nn/functional|distributions/)",
     "compute": r"(xgboost/core|lightgbm/basic).py:(update|boost)$"
     r"|tensorflow/.*/polymorphic_function.py:__call__|tensorflow/python/client/session.py:run"
+    r"|jax/_src/(pjit.py:|api.py:(block_until_ready|device_get)|array.py:_value)"
     r"|keras/.*/jax/trainer.py:(iterator_step|one_step)|mxnet/ndarray/ndarray.py:(asnumpy|wait_to_read|waitall)",
     "import": r"<frozen importlib",
     "lock": r"(threading|queue|multiprocessing/(connection|queues|synchronize|pool))\.py:(wait|get|join|acquire|put)",
@@ -136,8 +140,19 @@ def summarize(stack: Stack, loop: Collection[str] = ()) -> Summary:
             collective = frame.function if "communication" in found else collective
     if any(frame.origin == "tensortap" for frame in below):
         activities.add("tensortap")
-    frames = tuple(frame.shortened() for frame in own[:_MOST_SCRIPT_FRAMES])
+    frames = tuple(frame.shortened() for frame in _without_comprehensions(own)[:_MOST_SCRIPT_FRAMES])
     return Summary(frames, inside[0].shortened() if inside else None, frozenset(activities), collective)
+
+
+def _without_comprehensions(frames: Sequence[Frame]) -> list[Frame]:
+    """Before Python 3.12 each has a frame of its own. Its line goes to the function that it is in."""
+    kept: list[Frame] = []
+    for frame in frames:
+        if kept and kept[-1].function in _COMPREHENSIONS:
+            kept[-1] = kept[-1]._replace(function=frame.function)
+        else:
+            kept.append(frame)
+    return kept
 
 
 class Dump(NamedTuple):

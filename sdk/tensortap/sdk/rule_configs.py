@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from tensortap.core.errors import ConfigError, did_you_mean
 from tensortap.sdk.debugger.actions import SMS as SMS
@@ -24,8 +24,10 @@ all_zero = _factory("AllZero")
 check_input_images = _factory("CheckInputImages")
 class_imbalance = _factory("ClassImbalance")
 confusion = _factory("Confusion")
+create_xgboost_report = _factory("CreateXgboostReport")
 dead_relu = _factory("DeadRelu")
 exploding_tensor = _factory("ExplodingTensor")
+feature_importance_overweight = _factory("FeatureImportanceOverweight")
 loss_not_decreasing = _factory("LossNotDecreasing")
 nlp_sequence_ratio = _factory("NLPSequenceRatio")
 overfit = _factory("Overfit")
@@ -35,6 +37,7 @@ saturated_activation = _factory("SaturatedActivation")
 similar_across_runs = _factory("SimilarAcrossRuns")
 stalled_training_rule = _factory("StalledTrainingRule")
 tensor_variance = _factory("TensorVariance")
+tree_depth = _factory("TreeDepth")
 unchanged_tensor = _factory("UnchangedTensor")
 vanishing_gradient = _factory("VanishingGradient")
 weight_update_ratio = _factory("WeightUpdateRatio")
@@ -92,13 +95,6 @@ class ProfilerReport(_ProfilerRuleConfig): ...
 class StepOutlier(_ProfilerRuleConfig): ...
 
 
-def __getattr__(name: str) -> Callable[..., None]:
-    """XGBoost's rules can be named, and say when called why they are not supported."""
-    if name.startswith("_"):  # as the import system asks
-        raise AttributeError(name)
-    from tensortap.trials.rules import specs
-
-    if specs.plain(name) not in map(specs.plain, specs.XGBOOST_RULES):
-        known = [one for one, value in globals().items() if callable(value) and not one.startswith("_")]
-        raise AttributeError(f"rule_configs has no {name!r}.{did_you_mean(name, known)}")
-    return lambda *args, **kwargs: specs.refuse_unsupported(name)
+def __getattr__(name: str) -> NoReturn:
+    known = [one for one, value in globals().items() if callable(value) and not one.startswith("_")]
+    raise AttributeError(f"rule_configs has no {name!r}.{did_you_mean(name, known)}")

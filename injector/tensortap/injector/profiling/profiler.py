@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import functools
 import os
 import sys
 import threading
@@ -113,7 +114,7 @@ class Profiler:
             self._recorder = recorder
             self._steps = StepEnds(recorder, self.clock, self.loaders)
         recorder.after_step = self._after_step
-        recorder.before_close.append(lambda: recorder.guard(_PART, self._finish, recorder))
+        recorder.finish_profile = functools.partial(self._finish, recorder)
         if self._stopping is None:
             self._start()
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensortap.core import machine
 from tensortap.core.config import Config
 from tensortap.core.format.events.base import Event, GapEvent, ScheduleEvent, to_stored
 from tensortap.core.format.events.incidents import IncidentEvent
@@ -39,6 +40,7 @@ Result = TypeVar("Result")
 _TRAIN = ModeKeys.TRAIN
 _MOST_EVENTS_OF_A_TYPE = 200
 _EVAL_SHARE_OF_BUDGET = 0.25
+_ROOM_TO_FINISH = 96 << 20
 
 
 class Recorder:
@@ -51,8 +53,9 @@ class Recorder:
         self.before_close: list[Callable[[], None]] = []
         #: Each is told of a step that has just been counted.
         self.on_begin: list[Callable[[Step], None]] = []
-        #: The profiler sets this to what it does at the end of a TRAIN step.
+        #: The profiler sets these to what it does at the end of a TRAIN step, and of the run.
         self.after_step: Callable[[], None] | None = None
+        self.finish_profile: Callable[[], None] = lambda: None
         #: How the run ended, once it is being closed.
         self.status = ""
         #: An adapter that counts a step only at its end sets this to what gives the mode of one that has begun to run.
@@ -273,6 +276,7 @@ class Recorder:
         new.before_close = []
         new.on_begin = []
         new.after_step = None
+        new.finish_profile = lambda: None
         new.under_way = lambda: None
         new.on_failure = lambda: None
         new._counts = dict(self._counts)
@@ -286,6 +290,7 @@ class Recorder:
     def without_adapters(self) -> Recorder | None:
         """Lets the adapters finish, and cuts off their graphs, which go on reporting. None if they wrote nothing."""
         self._closed = self._closed or not self._writer
+        self.guard("the profile", self.finish_profile)
         for finish in self.before_close:
             self.guard("the last step", finish)
         return self.successor(self.config) if self._writer else None
@@ -352,10 +357,14 @@ class Recorder:
         if self._closed:
             return
         self.status = status
-        if status == "failed":
-            self.guard("the incident of the crash", self.on_failure)
-        for finish in self.before_close:
-            self.guard("the last step", finish)
+        self.guard("the profile", self.finish_profile)
+        if status == "failed" and machine.free_bytes() < _ROOM_TO_FINISH:  # BLAS ends a process that it cannot serve
+            self.gap("The last step and its checks", "Memory had run out.")
+        else:
+            if status == "failed":
+                self.guard("the incident of the crash", self.on_failure)
+            for finish in self.before_close:
+                self.guard("the last step", finish)
         if not self.is_left_out:
             self._explain_what_is_missing()
         self._closed = True

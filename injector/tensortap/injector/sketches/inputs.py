@@ -86,8 +86,8 @@ def input_sketch(rows: Rows) -> InputSketchEvent:
 
 
 def _repeated_batches(batches: Sequence[Batch]) -> float:
-    """Only a new delivery counts: a script may use one batch twice."""
-    deliveries = {(batch.source.epoch, batch.source.number): batch for batch in batches if batch.source}
+    """Only a new delivery counts: a script may use one batch twice, and a sampler may draw the same indices."""
+    deliveries = {(by.epoch, tuple(by.indices) or by.number): batch for batch in batches if (by := batch.source)}
     seen = [(batch.source.epoch, *batch.keys) for batch in deliveries.values() if batch.source]
     return 1 - len(set(seen)) / len(seen) if len(seen) >= 8 else math.nan
 

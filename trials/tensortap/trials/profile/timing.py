@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +48,7 @@ class Site:
 
     Attributes:
         source: `training` for the thread that trains, `thread` for another, `loader` for a loader's process.
+        line: For a function that holds the training loop, and so does many things, its one line. Otherwise 0.
         line_seconds: Those of the `seconds` that were at the hottest line. `activities` are that line's.
     """
 
@@ -57,14 +58,15 @@ class Site:
     seconds: float
     line_seconds: float
     activities: frozenset[str]
+    line: int
 
     @property
     def sleeps(self) -> bool:
         return "sleep" in self.activities
 
     @property
-    def key(self) -> tuple[str, str, str, str]:
-        return self.source, self.phase, self.place.frame.path, self.place.frame.function
+    def key(self) -> tuple[object, ...]:
+        return self.source, self.phase, self.place.frame.path, self.place.frame.function, self.line
 
 
 @dataclass(frozen=True)
@@ -169,15 +171,15 @@ class Timing:
         for window, weight in windows:
             for shown in window.seconds.values():
                 sampled.update({phase: weight * one for phase, one in shown.items()})
-        lines: dict[tuple[str, str, str, str], list[Site]] = {}
+        lines: dict[tuple[object, ...], list[Site]] = {}
         for window, weight in windows:
             for stored in window.sites:
                 source, phase = str(stored["source"]), str(stored["phase"])
                 scale = phases.get(phase, 0) / (sampled[phase] or math.inf) if source == "training" else 1
                 place = Place.of(stored["frames"], stored["inside"])
-                site = Site(
-                    source, phase, place, weight * scale * stored["seconds"], 0, frozenset(stored["activities"])
-                )
+                line = place.frame.line if place.frame.function in self.loop else 0
+                length = weight * scale * stored["seconds"]
+                site = Site(source, phase, place, length, length, frozenset(stored["activities"]), line)
                 lines.setdefault(site.key, []).append(site)
         return Stretch(steps, phases, sorted(map(_joined, lines.values()), key=lambda site: -site.seconds))
 
@@ -187,7 +189,7 @@ def _joined(sites: Sequence[Site]) -> Site:
     for site in sites:
         by_line[site.place.frame.line] = by_line.get(site.place.frame.line, 0) + site.seconds
     top = max(sites, key=lambda site: (by_line[site.place.frame.line], site.seconds))
-    return Site(top.source, top.phase, top.place, sum(by_line.values()), by_line[top.place.frame.line], top.activities)
+    return replace(top, seconds=sum(by_line.values()), line_seconds=by_line[top.place.frame.line])
 
 
 def _table(rows: Fields) -> Floats:

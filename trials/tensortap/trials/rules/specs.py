@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tensortap.core.config import RuleSpec
 from tensortap.core.errors import ConfigError, did_you_mean
+from tensortap.trials.rules.boosting import TREE_RULES
 from tensortap.trials.rules.builtin import BUILT_IN_RULES
 from tensortap.trials.rules.charts import DEFAULT, ChartSpec
 from tensortap.trials.rules.finding import Finding
@@ -15,7 +16,7 @@ from tensortap.trials.rules.rule import Rule
 from tensortap.trials.rules.sagemaker import RULES
 from tensortap.trials.trial import Trial
 
-XGBOOST_RULES = ("CreateXgboostReport", "FeatureImportanceOverweight", "TreeDepth")
+_OURS = (*BUILT_IN_RULES, *TREE_RULES)
 
 
 class Diagnose(Rule):
@@ -25,7 +26,7 @@ class Diagnose(Rule):
 
     def check(self, trial: Trial) -> Iterator[Finding]:
         # A supervisor knows better how the job went.
-        names = {rule.name for rule in BUILT_IN_RULES if rule.applies_to != "job"}
+        names = {rule.name for rule in _OURS if rule.applies_to != "job"}
         return (finding for finding in run_built_in_rules(trial)[0] if finding.rule in names)
 
 
@@ -37,13 +38,8 @@ def plain(name: str) -> str:
 def charts_of(name: str) -> Sequence[ChartSpec]:
     """The charts that bear out the findings of the rule with this name."""
     known = {plain(kind.__name__): kind.charts for kind in RULES}
-    known |= {plain(rule.name): rule.charts for rule in BUILT_IN_RULES}
+    known |= {plain(rule.name): rule.charts for rule in _OURS}
     return known.get(plain(name), DEFAULT)
-
-
-def refuse_unsupported(name: str) -> None:
-    if plain(name) in map(plain, XGBOOST_RULES):
-        raise ConfigError(f"{name} is a rule for XGBoost, which tensortap does not record. Remove it.")
 
 
 def built_in_rule(spec: RuleSpec) -> Rule:
@@ -56,12 +52,11 @@ def built_in_rule(spec: RuleSpec) -> Rule:
             rule = kind.configured(parameters)
             rule.name = spec.name
             return rule
-    ours = {one.name: one for one in (*BUILT_IN_RULES, Diagnose())}
+    ours = {one.name: one for one in (*_OURS, Diagnose())}
     for name, one in ours.items():
         if plain(name) == plain(spec.rule):
             if parameters:
                 raise ConfigError(f"{name} has no parameters. Remove {', '.join(parameters)}.")
             return one
-    refuse_unsupported(spec.rule)
     hint = did_you_mean(spec.rule, [*(kind.__name__ for kind in RULES), *ours])
     raise ConfigError(f"There is no built-in rule {spec.rule!r}.{hint} A rule of your own needs its source file.")

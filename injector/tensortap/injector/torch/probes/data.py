@@ -133,7 +133,8 @@ class DataProbe(Listener):
             others = [cut.of(x) if x is not None and x.ndim and x.numel() == len(x) == size else None for x in small]
             indices = plain_indices(delivery.positions[cut.rows]) if len(delivery.positions) == size else []
             epoch = delivery.epoch
-            batch.source = Source(epoch.key, epoch.number, epoch.given, epoch.workers, indices, others)
+            workers = 0 if epoch.has_indices and not indices else epoch.workers  # the sampler may repeat itself
+            batch.source = Source(epoch.key, epoch.number, epoch.given, workers, indices, others)
         return batch, cut
 
     def _begin_epoch(self, epoch: Epoch) -> None:

@@ -59,7 +59,10 @@ def run_ended_badly(record: Record) -> Iterator[Finding]:
     verb = "failed" if status == "failed" else f"was {status}"
     standing = standings.by_worker.get(first or "") if status != "stopped" else None
     at_least = "at least " * bool(standing and standing.signal)  # its last seconds were not written
-    parts = [f"The run {verb} after {at_least}{counted(steps, 'training step')}.", shown_reason(record.trial)]
+    parts = [f"The run {verb} after {at_least}{counted(steps, 'training step')}."]
+    reason = shown_reason(record.trial)
+    if not (first and is_lost_peer(reason)):
+        parts.append(reason)
     several = len(standings.states) > 1
     if standing and (several or standing.signal):
         how = f"died of {standing.signal}" if standing.signal else "failed"

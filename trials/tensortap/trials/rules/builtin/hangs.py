@@ -73,7 +73,8 @@ def _hang(record: Record, standings: Standings, group: Sequence[WorkerState]) ->
     step = min(one.state.steps for one in stalled)
     rhythm = "" if math.isnan(usual) else f", where one takes {duration(usual)}"
     verb = "hangs" if record.is_live else "hung"
-    message = f"The job {verb} at step {step}: no step ended for {duration(seconds)}{rhythm}."
+    later = " or soon after" * all(one.holds_gil for one in stalled)  # the last steps could not be written
+    message = f"The job {verb} at step {step}{later}: no step ended for {duration(seconds)}{rhythm}."
     odd = _odd_one(stalled)
     is_mismatch = len(group) > 1 and all(one.may_wait_for_peers for one in stalled)
     if group[0].size > 1:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from tensortap.trials.analysis.record import Record
 from tensortap.trials.facts import shown_reason
 from tensortap.trials.profile.memory import KINDS, Growth, Holder, MemoryUse, size_text
+from tensortap.trials.profile.standing import Standings
 from tensortap.trials.profile.timing import require_timings
 from tensortap.trials.rules import charts
 from tensortap.trials.rules.builtin import base
@@ -118,11 +119,15 @@ def out_of_memory(record: Record) -> Iterator[Finding]:
     else:
         peak = "" if math.isnan(use.peak("host")) else f", at {size_text(use.peak('host'))}"
         cause = f"It had not been growing from step to step{peak}, so it went all at once."
+    standing = Standings(record.trial).by_worker.get(use.worker)
+    failed = (
+        f" The allocation that failed was in {standing.place}: {use.search.error}" if standing and use.search else ""
+    )
     top = holders[0] if holders and holders[0].items and (holders[0].grows or holders[0].graphs) else None
     yield Finding(
-        f"Memory {what}{_on(record, use)} after {counted(steps, 'training step')}. {cause}",
+        f"Memory {what}{_on(record, use)} after {counted(steps, 'training step')}. {cause}{failed}",
         _fix(top) if top else "Use a smaller batch or model, load less at once, or give the job more memory.",
         steps,
-        str(holders[0].frame or holders[0].name) if holders else "",
+        str(top.frame or top.name) if top else str(standing.place.frame) if standing else "",
         "error",
     )

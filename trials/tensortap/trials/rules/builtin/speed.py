@@ -217,7 +217,7 @@ def slow_checkpoints(record: Record) -> Iterator[Finding]:
 @rule(order=318)
 def slow_evaluation(record: Record) -> Iterator[Finding]:
     """Evaluation takes far longer than the training."""
-    yield from _interruptions(record, "evaluation", 0.7, "Evaluate less often, or on a part of the data.")
+    yield from _interruptions(record, "evaluation", 0.6, "Evaluate less often, or on a part of the data.")
 
 
 def _interruptions(record: Record, phase: str, least_share: float, fix: str) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from tensortap.trials.rules.sagemaker.activations import DeadRelu, SaturatedActivation
 from tensortap.trials.rules.sagemaker.base import BuiltIn
+from tensortap.trials.rules.sagemaker.boosting import CreateXgboostReport, FeatureImportanceOverweight, TreeDepth
 from tensortap.trials.rules.sagemaker.classes import ClassImbalance, Confusion
 from tensortap.trials.rules.sagemaker.initialization import PoorWeightInitialization
 from tensortap.trials.rules.sagemaker.inputs import CheckInputImages, NLPSequenceRatio
@@ -16,8 +17,10 @@ RULES: tuple[type[BuiltIn], ...] = (
     CheckInputImages,
     ClassImbalance,
     Confusion,
+    CreateXgboostReport,
     DeadRelu,
     ExplodingTensor,
+    FeatureImportanceOverweight,
     LossNotDecreasing,
     NLPSequenceRatio,
     Overfit,
@@ -27,6 +30,7 @@ RULES: tuple[type[BuiltIn], ...] = (
     SimilarAcrossRuns,
     StalledTrainingRule,
     TensorVariance,
+    TreeDepth,
     UnchangedTensor,
     VanishingGradient,
     WeightUpdateRatio,

@@ -12,6 +12,8 @@ from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import Floats
 from tensortap.trials.analysis.evaluations import passes_of
+from tensortap.trials.analysis.record import record_of
+from tensortap.trials.boosting import first_loss, is_boosting
 from tensortap.trials.reader.timeline import Ints
 from tensortap.trials.rules import charts
 from tensortap.trials.rules.finding import Finding
@@ -35,7 +37,7 @@ def _objectives(run: RuleData) -> list[str]:
     """Two losses that are trained at the same time, as a GAN's are, need not fall."""
     names = run.require(run.objectives, "mean", "loss")
     steps = np.concatenate([run.series(name, "mean").steps for name in names])
-    if len(np.unique(steps)) < 0.95 * len(steps):
+    if len(np.unique(steps)) < 0.95 * len(steps) and not is_boosting(record_of(run.trial)):
         raise CannotRun(f"{' and '.join(names)} are trained against each other, so neither need fall.")
     return names
 
@@ -168,7 +170,19 @@ class _Curves:
         return max(first, start)
 
 
+def _boosting_curves(run: RuleData) -> _Curves:
+    """A round evaluates every set. `training` is NaN if the training set is not among them."""
+    trained, held_out = (first_loss(record_of(run.trial), is_training) for is_training in (True, False))
+    if held_out is None:
+        raise CannotRun("The model has no loss of an evaluation set besides the training set. Give it one.")
+    validation = run.series(held_out.name, "mean")
+    loss = run.series(trained.name, "mean") if trained else validation
+    return _Curves(held_out.name, loss, validation, loss.at(validation.steps) * (1 if trained else np.nan))
+
+
 def _curves(run: RuleData, names: list[str]) -> _Curves:
+    if is_boosting(record_of(run.trial)):
+        return _boosting_curves(run)
     trained = next((name for name in names if len(run.series(name, "mean").steps)), None) or _objectives(run)[0]
     loss = run.series(trained, "mean")
     candidates = names or [trained, *(info.name for info in run.of_kind(Kind.LOSS))]
@@ -215,6 +229,10 @@ class Overfit(BuiltIn):
             raise CannotRun(
                 f"It needs a loss from {max(self.patience + 1, 2)} passes of evaluation, and the trial has "
                 f"{(steps >= self.start_step).sum()}. Evaluation is seen when it calls a loss function."
+            )
+        if np.isnan(training).all():
+            raise CannotRun(
+                "It needs the training loss too. With boosting, add the training set to the evaluation sets."
             )
         best, excess = _rises(curves, self.ratio_threshold, 0.0)
         start = curves.loss.values[:3].mean()
