@@ -49,7 +49,7 @@ def test_an_extra_asks_for_nothing_but_the_framework_that_the_user_has(extras, e
 
 def test_every_pin_is_in_the_range_of_its_extra(extras) -> None:
     table = pin_table()
-    assert set(extras) - set(table) == {"parquet", "tensorflow-cpu"}
+    assert set(extras) - set(table) == {"lightgbm", "parquet", "tensorflow-cpu"}
     for name in set(extras) & set(table):
         package, version = table[name][0].split("==")
         (needed,) = (needed for needed in extras[name] if needed.name == package)

@@ -30,7 +30,7 @@ def test_the_profilers_config_and_rule_are_taken(run):
 
 @pytest.mark.parametrize(
     ("rule", "words"),
-    [("email", "Webhook"), ("xgboost", "XGBoost"), ("own image", "image of its own")],
+    [("email", "Webhook"), ("own image", "image of its own")],
 )
 def test_what_we_cannot_do_is_refused(run, rule, words):
     assert run["refusals"][rule].startswith("ConfigError")

@@ -13,7 +13,7 @@ from tensortap.sdk.debugger.profiler import (
 )
 from tensortap.sdk.debugger.rules import ProfilerRule, Rule
 from tensortap.sdk.estimators.estimator import Estimator
-from tensortap.sdk.estimators.frameworks import MXNet, PyTorch, TensorFlow
+from tensortap.sdk.estimators.frameworks import MXNet, PyTorch, TensorFlow, XGBoost
 from tensortap.sdk.inputs import TrainingInput
 from tensortap.sdk.job import JobFailed, TrainingJob
 from tensortap.sdk.official import add_debugger
@@ -41,6 +41,7 @@ __all__ = [
     "TensorFlow",
     "TrainingInput",
     "TrainingJob",
+    "XGBoost",
     "add_debugger",
     "get_execution_role",
     "record",

@@ -11,9 +11,11 @@ from typing import Any
 
 from tensortap.containers.contract import hyperparameters as names
 from tensortap.containers.images.frameworks import Framework, find_framework
+from tensortap.core import environment
 from tensortap.core.config import RuleSpec, parse_config
 from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError
+from tensortap.core.git import git_state
 from tensortap.core.secrets import Secrets
 from tensortap.core.stores import is_s3, open_store
 
@@ -137,6 +139,14 @@ def plan_source(entry_point: Location | None, source_dir: Location | None) -> tu
         if program.split(os.sep)[0] == os.pardir or not os.path.isfile(os.path.join(source, program)):
             raise ConfigError(f"{source} has no file {os.fspath(entry_point)!r}. Give entry_point from source_dir on.")
     return source, program
+
+
+def commit_hyperparameters(source: str | None) -> dict[str, Any]:
+    """The code's git commit, as a hyperparameter that `train` turns into the variable of the same name."""
+    if source is None or is_s3(source):
+        return {}
+    state = git_state(source if os.path.isdir(source) else os.path.dirname(source))
+    return {environment.GIT.lower(): state} if state else {}
 
 
 def plan_environment(given: Mapping[str, Any]) -> dict[str, str]:

@@ -49,7 +49,6 @@ note("profiler", planned(profiler_config=profile, rules=[debugger.ProfilerRule.s
 
 refused = {
     "email": official.sagemaker(configs.all_zero(), actions=configs.Email("someone@example.com")),
-    "xgboost": official.sagemaker(configs.tree_depth()),
     "own image": official.custom("Mine", "image", "ml.m5.large", 1),
 }
 note("refusals", {name: error_of(lambda rule=rule: planned(rules=[rule])) for name, rule in refused.items()})

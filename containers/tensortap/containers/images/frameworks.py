@@ -153,6 +153,7 @@ FRAMEWORKS = {
         Framework("pytorch", "torch"),
         Framework("tensorflow", "tensorflow", cuda_extra="[and-cuda]"),
         Framework("mxnet", "mxnet", cuda_extra=None, newest_python=_PYTHON),
+        Framework("xgboost", "xgboost"),
     ]
 }
 

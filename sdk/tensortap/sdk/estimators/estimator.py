@@ -8,11 +8,8 @@ from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, NoReturn
 
 from tensortap.containers.contract import hyperparameters as names
-from tensortap.core.environment import GIT
 from tensortap.core.errors import ConfigError
-from tensortap.core.git import git_state
 from tensortap.core.printed_metrics import DEFINITIONS, MetricPatterns
-from tensortap.core.stores import is_s3
 from tensortap.sdk.backends import Backend, JobSettings, find_backend, find_job
 from tensortap.sdk.backends.cloud import ISOLATION_REASON, CloudSettings
 from tensortap.sdk.backends.docker.resources import parse_gpus, parse_shm_size
@@ -34,6 +31,7 @@ from tensortap.sdk.plan import (
     Location,
     check_count,
     check_job_name,
+    commit_hyperparameters,
     distribution_hyperparameters,
     existing,
     locate,
@@ -343,12 +341,7 @@ class Estimator:
             ours[names.LOG_LEVEL] = self.container_log_level
         if self.arguments:
             ours[names.ARGUMENTS] = [str(argument) for argument in self.arguments]
-        if (
-            source
-            and not is_s3(source)
-            and (state := git_state(source if os.path.isdir(source) else os.path.dirname(source)))
-        ):
-            ours[GIT.lower()] = state  # `train` turns this hyperparameter into the variable
+        ours |= commit_hyperparameters(source)
         metrics = {DEFINITIONS: self.metric_definitions} if self.metric_definitions else {}
         return JobPlan(
             name=name,

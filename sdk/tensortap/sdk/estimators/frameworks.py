@@ -81,3 +81,15 @@ class MXNet(_FrameworkEstimator):
     """An `Estimator` whose default image has MXNet."""
 
     _framework = "mxnet"
+
+
+class XGBoost(_FrameworkEstimator):
+    """An `Estimator` whose default image has XGBoost. `framework_version` may be written as AWS does, as in "1.7-1"."""
+
+    _framework = "xgboost"
+
+    def __init__(self, entry_point: Location, framework_version: str | None = None, *args: Any, **kwargs: Any) -> None:
+        # SageMaker has these in another order here than for the other frameworks.
+        kwargs |= dict(zip(("source_dir", "hyperparameters", "py_version", "image_uri"), args, strict=False))
+        version = framework_version.partition("-")[0] if isinstance(framework_version, str) else framework_version
+        super().__init__(entry_point, version, **kwargs)

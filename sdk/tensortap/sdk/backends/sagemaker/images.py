@@ -24,7 +24,8 @@ def choose_image(
     if family.startswith(("trn", "inf")):
         raise ConfigError(f"tensortap has no default image for {instance_type}. Give an image_uri, or use a GPU.")
     framework = find_framework(name)
-    table = sdk_module("image_uris")
+    # AWS's list does not tell which Python its images of XGBoost have.
+    table = None if name == "xgboost" else sdk_module("image_uris")
     offered = _offered(table, framework) if table else {}
     theirs = _aws_image(table, offered, name, version, py_version, instance_type, aws.region) if table else None
     if theirs and version:
@@ -95,6 +96,8 @@ def _aws_image(
 
 
 def _aws_advice(table: ModuleType | None, offered: dict[str, list[str]], name: str) -> str:
+    if name == "xgboost":
+        return "AWS's images of XGBoost are used only as an image_uri, and need Python 3.10 or later."
     if table is None:
         return "To use AWS's images, `pip install sagemaker-core`, which has their list."
     if not offered:

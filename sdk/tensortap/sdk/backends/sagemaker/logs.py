@@ -14,7 +14,7 @@ _MOST_PAGES = 20
 
 
 class _Position(NamedTuple):
-    """How far a stream has been read: CloudWatch's token, which counts from the time `since`, and the last line's time."""
+    """A place in a stream: CloudWatch's token, which counts from the time `since`, and the last line's time."""
 
     token: str | None = None
     since: int = 0
