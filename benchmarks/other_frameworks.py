@@ -1,4 +1,4 @@
-"""Step time with capture over step time without, for Keras or MXNet. Run it with that framework's interpreter."""
+"""Step time with capture over step time without, for Keras, MXNet or JAX. Run it with that framework's interpreter."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from turns import Command, Timing, compare
 TARGETS = {
     "keras": {"health": 1.03, "statistics": 1.10, "tensorboard": None},
     "keras-xla": {"health": 1.03, "statistics": 1.10},
+    "jax": {"health": 1.03},
+    "jax-waiting": {"health": 1.03},
     "mxnet": {"health": 1.05},
     "mxnet-hybridized": {"health": 1.05},
 }

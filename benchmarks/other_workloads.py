@@ -1,6 +1,6 @@
-"""One convolutional network, trained by Keras's `fit` or by Gluon, for other_frameworks.py to time.
+"""One convolutional network, trained by Keras's `fit`, by Gluon or by Flax, for other_frameworks.py to time.
 
-python other_workloads.py keras|keras-xla|keras-tensorboard|mxnet|mxnet-hybridized STEPS
+python other_workloads.py keras|keras-xla|keras-tensorboard|mxnet|mxnet-hybridized|jax|jax-waiting STEPS
 """
 
 import hashlib
@@ -73,8 +73,41 @@ def with_mxnet(variant, steps):
     return [parameter.data().asnumpy() for parameter in model.collect_params().values()]
 
 
+def with_jax(variant, steps):
+    """`waiting` reads the loss at every step, so that no work on the host can hide behind the device's."""
+    import jax
+    import optax
+    from flax import linen as nn
+    from flax.training.train_state import TrainState
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for width in WIDTHS:
+                x = nn.avg_pool(nn.relu(nn.LayerNorm()(nn.Conv(width // 2, (3, 3))(x))), (2, 2), (2, 2))
+            return nn.Dense(10)(nn.relu(nn.Dense(256)(x.reshape(len(x), -1))))
+
+    def train_step(state, x, y):
+        def loss_of(params):
+            return optax.softmax_cross_entropy_with_integer_labels(state.apply_fn(params, x), y).mean()
+
+        loss, gradients = jax.value_and_grad(loss_of)(state.params)
+        return state.apply_gradients(grads=gradients), loss
+
+    train_step = jax.jit(train_step, donate_argnums=0)
+    state = TrainState.create(apply_fn=Net().apply, params=Net().init(jax.random.key(0), X[0]), tx=optax.adam(1e-4))
+    for step in range(WARM_UP + steps):
+        if step == WARM_UP:
+            jax.block_until_ready(state)
+            print("timing", flush=True)
+        state, loss = train_step(state, X[step % 4], Y[step % 4])
+        if variant == "waiting":
+            float(loss)
+    return jax.device_get(jax.tree.leaves(state.params))
+
+
 if __name__ == "__main__":
     (framework, _, variant), steps = sys.argv[1].partition("-"), int(sys.argv[2])
-    weights = {"keras": with_keras, "mxnet": with_mxnet}[framework](variant, steps)
+    weights = {"keras": with_keras, "mxnet": with_mxnet, "jax": with_jax}[framework](variant, steps)
     digest = hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
     print(json.dumps({"steps": steps, "weights": digest}), flush=True)

@@ -1,0 +1,77 @@
+"""The few small computations that read a step's arrays. None of them waits for the device, but `on_host`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tensortap.injector.graph.arrays import Array, sampled
+from tensortap.injector.graph.summaries import Summary, is_worth_summarizing, reduced, three_axes
+
+#: Up to this many elements cost next to nothing to copy or to check at every step.
+SMALL = 1 << 18
+
+
+@jax.jit
+def measure(numbers: dict[str, Any], weights: Sequence[Any], gradients: Sequence[Any]) -> dict[str, Any]:
+    """Copies of the numbers, `samples` of the weights, and whether those and the gradients are finite.
+
+    Large tensors are checked on their samples. A NaN spreads far within a step.
+    """
+    measured = {name: jnp.mean(_widened(number)) for name, number in numbers.items()}
+    for name, tensors in (("weights", weights), ("gradients", gradients)):
+        if tensors:
+            samples = jnp.concatenate([_sample(tensor) for tensor in tensors])
+            checked = tensors if sum(tensor.size for tensor in tensors) <= SMALL else [samples]
+            measured[f"finite_{name}"] = jnp.stack([jnp.isfinite(tensor).all() for tensor in checked]).all()
+            measured.setdefault("samples", samples)
+    return measured
+
+
+@jax.jit
+def copies(arrays: Sequence[Any]) -> list[Any]:
+    return [jnp.copy(array) for array in arrays]
+
+
+def split_samples(samples: Any, shapes: Sequence[Sequence[int]]) -> list[Array]:
+    """The sample of each tensor, from those that `measure` has joined."""
+    sizes = [len(sampled(range(size), size)) for size in (int(np.prod(shape)) for shape in shapes)]
+    return np.split(np.array(samples, np.float64), np.cumsum(sizes)[:-1])
+
+
+def on_host(tensors: Sequence[Any], may_summarize: bool) -> list[Any]:
+    """NumPy arrays, which may share memory with the tensors. An accelerator gives statistics, if those will do."""
+    if may_summarize and not _is_on_host():
+        tensors = _summaries(tensors)
+    return list(jax.tree.map(np.asarray, jax.device_get(list(tensors))))
+
+
+def any_deleted(arrays: Iterable[Any]) -> bool:
+    return any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays)
+
+
+def _is_on_host() -> bool:
+    return bool(jax.default_backend() == "cpu")
+
+
+@jax.jit
+def _summaries(tensors: Sequence[Any]) -> list[Any]:
+    return [_summary(x) if x.ndim and is_worth_summarizing(x.dtype.name, x.size) else x for x in tensors]
+
+
+def _summary(tensor: Any) -> Summary:
+    numbers, counts = reduced(jnp, tensor.astype(jnp.float32).reshape(three_axes(tensor.shape, -1)))
+    return Summary(numbers, counts, jnp.array(tensor.shape), _sample(tensor).astype(tensor.dtype))
+
+
+def _sample(tensor: Any) -> Any:
+    places = sampled(range(tensor.size), tensor.size)
+    return _widened(jax.lax.slice(tensor.reshape(-1), [0], [min(places.stop, tensor.size)], [places.step]))
+
+
+def _widened(tensor: Any) -> Any:
+    return tensor if tensor.dtype == np.float64 else tensor.astype(jnp.float32)

@@ -1,0 +1,86 @@
+"""One backward pass as it is recorded, whether it ran in a jitted function or eagerly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensortap.injector.graph.arrays import Array
+from tensortap.injector.jax.arrays import any_deleted
+from tensortap.injector.jax.marks import Optimizer, Shapes
+from tensortap.injector.jax.program import TracedPass
+from tensortap.injector.recording.readings import Step
+
+
+@dataclass(eq=False)
+class Pass:
+    """The arrays of a pass. Those that are too large to keep, or that the step has overwritten, are left out.
+
+    Attributes:
+        weights: As they were before the pass.
+        inputs: The arguments of the `traced` pass that are at hand, by their numbers.
+        numbers: The `loss`, the running `total` that is to be subtracted from it, and the learning `rate`.
+        measured: What `arrays.measure` gives. It may still be on its way.
+        measured_samples: The samples in that, one for each weight, once it has come.
+        samples: If its update is to be measured, a sample of each weight and of its gradient.
+        record: The TRAIN step that it is part of.
+        earlier: The number of passes at the same weights that came before it.
+    """
+
+    keys: tuple[str, ...]
+    shapes: Shapes
+    weights: Sequence[Any]
+    traced: TracedPass | None = None
+    inputs: Mapping[int, Any] = field(default_factory=dict)
+    gradients: Sequence[Any] = ()
+    numbers: dict[str, Any] = field(default_factory=dict)
+    optimizer: Optimizer | None = None
+    measured: Mapping[str, Any] = field(default_factory=dict)
+    measured_samples: Sequence[Array] = ()
+    samples: Sequence[tuple[Array, Array | None]] = ()
+    record: Step = field(init=False)
+    earlier: int = 0
+
+    @property
+    def step(self) -> int:
+        return self.record.number
+
+    @property
+    def updates(self) -> bool:
+        """Whether the function that made the pass also returned the new weights."""
+        return self.traced is not None and self.traced.updates
+
+    @property
+    def batch(self) -> list[Any]:
+        return [self.inputs[value] for value in self.traced.batch if value in self.inputs] if self.traced else []
+
+    @property
+    def rows(self) -> int:
+        return self.traced.flow.shape(self.traced.batch[0])[0] if self.traced and self.traced.batch else 0
+
+    @property
+    def can_replay(self) -> bool:
+        traced = self.traced
+        return traced is not None and traced.replay.is_pure and all(x in self.inputs for x in traced.inputs)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the script has since donated these arrays to another function."""
+        return any_deleted([*self.weights, *self.gradients, *self.inputs.values()])
+
+    def let_go(self) -> None:
+        self.weights = self.gradients = ()
+        self.inputs = {}
+
+    def number(self, name: str) -> float | None:
+        return float(self.measured[name]) if name in self.measured else None
+
+    @property
+    def loss(self) -> float | None:
+        loss = self.number("loss")
+        return None if loss is None else loss - (self.number("total") or 0.0)
+
+    def is_finite(self, part: str) -> bool:
+        """Of the `gradients`, or of the `weights`, which are the new ones if it `updates`."""
+        return bool(self.measured.get(f"finite_{part}", True))
