@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from tensortap.core.errors import ConfigError
+from tensortap.containers.messages import say
+from tensortap.core.errors import ConfigError, FormatError
 from tensortap.core.modes import ModeKeys
 from tensortap.core.statistics import HISTOGRAM
 from tensortap.sdk.cli.output import (
@@ -69,12 +70,17 @@ def _summary(trial: Trial, on_progress: OnProgress) -> dict[str, Any]:
     from tensortap.trials import diagnose
     from tensortap.trials.analysis.losses import loss_facts
     from tensortap.trials.facts import trial_facts
-    from tensortap.trials.results import curves_of, results_of
+    from tensortap.trials.results import Results, curves_of, results_of
 
     diagnosis = diagnose(trial, on_progress=on_progress)
+    try:
+        results = results_of(trial, curves_of(trial))
+    except FormatError as error:
+        say(f"The run's results are left out. {error}")
+        results = Results()
     return {
         **trial_facts(trial),
-        **dataclasses.asdict(results_of(trial, curves_of(trial))),
+        **dataclasses.asdict(results),
         "verdict": diagnosis.label,
         "summary": diagnosis.summary(trial.status),
         "findings": diagnosis.to_json()["findings"],
