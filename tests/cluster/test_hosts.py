@@ -121,6 +121,14 @@ def test_a_task_with_a_trial_of_its_own_evaluates_the_rules_and_gives_the_verdic
     assert "The rule exploding could not run. Nothing captured." in capfd.readouterr().err
 
 
+def test_tasks_that_run_one_after_the_other_are_one_trial_and_the_last_gives_a_verdict(monkeypatch) -> None:
+    for index in "01":
+        monkeypatch.setenv("JOB_COMPLETION_INDEX", index)
+        plan = run.RunPlan(f"job-{index}", ["true"], {}, os.path.abspath("trial"), None, may_be_shared=True)
+        assert run.supervise(plan).gives_verdict
+    assert create_trial("trial").attempts == 1
+
+
 @pytest.mark.parametrize(
     ("command", "variables", "expected"),
     [

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tensortap.containers.interpreter import _FRAMEWORKS
 from tensortap.core.modes import ModeKeys
 from tensortap.trials import create_trial
 from tests.support.cli import TENSORTAP, tensortap, write_script
@@ -59,7 +60,7 @@ def project(tmp_path_factory) -> Path:
 @pytest.fixture(scope="module")
 def tool(tmp_path_factory) -> Path:
     """The command as `pipx install` leaves it: in an environment with no framework."""
-    folder = environment(tmp_path_factory.mktemp("tool"), ("torch",), {"tensortap": "tensortap.sdk.cli"})
+    folder = environment(tmp_path_factory.mktemp("tool"), _FRAMEWORKS, {"tensortap": "tensortap.sdk.cli"})
     return folder / "bin/tensortap"
 
 

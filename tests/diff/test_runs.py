@@ -59,7 +59,10 @@ def test_identical_runs_do_not_differ_and_a_secret_argument_is_not_recorded(run)
 def test_another_seed_shows_in_the_first_weight_that_is_used(run):
     found = tensortap_json("diff", run("base"), run("seed"), code=1)
     assert {"step": 0, "tensor": "Net_stem.weight"}.items() <= found["first_difference"].items()
-    assert found["settings"] == [{"section": "argument", "name": "--seed", "a": "0", "b": "1"}]
+    assert found["settings"] == [
+        {"section": "argument", "name": "--seed", "a": "0", "b": "1"},
+        {"section": "seed", "name": "torch", "a": 0, "b": 1},
+    ]
 
 
 def test_a_changed_layer_shows_in_its_output(run):

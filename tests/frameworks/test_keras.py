@@ -56,7 +56,7 @@ def test_tensors_have_their_kinds_in_execution_order(shared, suite, name):
     assert outputs == [("fc1_output_0", "ReLU"), ("fc2_output_0", "Dense"), ("Net_output_0", "Net")]
     assert trial.tensor_names(collection="biases") == ["Net_fc1.bias", "Net_fc2.bias"]
     assert trial.tensor_names(collection="weights") == ["Net_fc1.kernel", "Net_fc2.kernel"]
-    assert trial.tensor_names(collection="metrics") == ["accuracy", "loss"]
+    assert trial.tensor_names(collection="metrics") == ["accuracy", "loss", "scalar/accuracy", "scalar/loss"]
     assert trial.tensor("loss_output_0").info.objective
     assert trial.labels(0, modes.TRAIN)[0].size == 16
 

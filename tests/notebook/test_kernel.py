@@ -17,7 +17,7 @@ from torch.nn.utils import clip_grad_norm_
 sys.path.insert(0, {str(Path(__file__).with_name("scripts"))!r})
 import patched
 from tensortap.sdk import record
-from tensortap.trials import diagnose, diff
+from tensortap.trials import compare, diagnose, diff
 
 def build(rate=0.01, kind=torch.optim.Adam):
     global x, y, model, optimizer, scheduler
@@ -119,12 +119,14 @@ def test_a_compiled_model_and_a_scheduler_that_is_never_stepped(kernel):
     assert "scheduler_misused" in kernel.value("[finding.rule for finding in diagnose(run.trial).findings]")
 
 
-def test_a_diagnosis_and_a_diff_show_as_text_and_html(kernel):
+def test_a_diagnosis_a_diff_and_a_comparison_show_as_text_and_html(kernel):
     kernel.run("build(kind=torch.optim.SGD)\nwith record('<b>$good$') as good: train(60)")
     kernel.run("build(30, torch.optim.SGD)\nwith record('bad') as bad: train(60)")
     (verdict,) = kernel.run("diagnose(bad.trial)").displays
     (difference,) = kernel.run("diff(good.trial, bad.trial)").displays
+    (comparison,) = kernel.run("compare([good.path, bad.path])").displays
     for form in ("text/plain", "text/html"):
+        assert "learning_rate_too_high" in comparison[form]
         assert "learning_rate_too_high at step" in verdict[form]
         assert "Fix: " in verdict[form]
         assert "0.01" in difference[form]

@@ -83,7 +83,14 @@ class OtherHosts:
             ranks = [worker.stream.rank for worker in launch.workers if worker.stream.token == host.token]
             return host.rank, min(ranks, default=float("inf")), host
 
-        return min((host.stream for host in launch.hosts), key=order) != self._own
+        present = [host.stream for host in launch.hosts if host.stream == self._own or self._has_met(host)]
+        return min(present, key=order) != self._own
+
+    def _has_met(self, host: keys.StreamListing) -> bool:
+        """A host that was killed, or that ended before this one began, says nothing of this one's workers."""
+        if not host.ended:
+            return _is_running(host)
+        return bool(read_marker(self._store, host.stream.end_key)["time"] * 1000 > self._own.started)
 
     def _listings(self) -> list[keys.StreamListing]:
         launch = self._launch()

@@ -286,15 +286,13 @@ def nan_in_batch():
 
 
 def nan_in(stage):
-    """Only the batch of step 5 has a row of zeros, and the biases stay zero."""
+    """Only the batch of step 5 has a row of zeros."""
 
     def faulty(params, x, y):
         squares = jnp.sum((x @ params["one"]["kernel"]) ** 2, 1)
         if stage == "forward":
-            term = jnp.log(squares)  # makes -inf
-        else:
-            term = jnp.sqrt(squares)  # has no slope
-        return loss_fn(params, x, y) + 0.01 * term.mean()
+            return loss_fn(params, x, y) + 0.01 * jnp.log(squares).mean()  # makes -inf
+        return loss_fn(params, x, y) + 0.01 * jnp.sqrt(squares).mean()  # has no slope
 
     inputs = X.copy()
     inputs[5, 2] = 0

@@ -65,7 +65,7 @@ def pick(count: int, cells: int) -> Array:
 
 
 def rows_of(table: Any) -> Rows | None:
-    """Takes a NumPy array, a SciPy matrix, or a table of pandas, Polars or Arrow. None for any other, such as a file."""
+    """Takes a table of NumPy, SciPy, pandas, Polars or Arrow. None for any other, such as a file."""
     library = type(table).__module__.partition(".")[0]
     if library not in ("numpy", "scipy", "pandas", "polars", "pyarrow") or len(table.shape) != 2 or 0 in table.shape:
         return None

@@ -184,7 +184,7 @@ def _matrix(data: Any, argument: str) -> Any:
         )
     except (ValueError, csv.Error) as error:
         raise ConfigError(
-            f"Cannot read {path}, the {argument}: {error}. It must be UTF-8 with no header, the label first and as many "
-            "numbers in each row."
+            f"Cannot read {path}, the {argument}: {error}. It must be UTF-8 with no header, the label first, and "
+            "as many numbers in each row."
         ) from None
     return xgboost.DMatrix(table[:, 1:], label=table[:, 0])

@@ -14,7 +14,7 @@ from tensortap.injector.session import Session
 
 
 def attach(session: Session) -> ExitStack:
-    """TensorFlow and other libraries import JAX too, so one that is too old matters only if nothing else is recorded."""
+    """TensorFlow and other libraries import JAX too, so an old one matters only if nothing else is recorded."""
     if sys.modules["jax"].__version_info__ < (0, 7, 2):
         session.idle_reason = session.idle_reason or "This JAX is too old to record. Upgrade to jax 0.7.2 or later."
         return ExitStack()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tensortap.injector.graph.arrays import Array, sampled
+from tensortap.injector.graph.arrays import sampled
 from tensortap.injector.graph.summaries import Summary, is_worth_summarizing, reduced, three_axes
 
 #: Up to this many elements cost next to nothing to copy or to check at every step.
@@ -37,10 +39,10 @@ def copies(arrays: Sequence[Any]) -> list[Any]:
     return [jnp.copy(array) for array in arrays]
 
 
-def split_samples(samples: Any, shapes: Sequence[Sequence[int]]) -> list[Array]:
-    """The sample of each tensor, from those that `measure` has joined."""
-    sizes = [len(sampled(range(size), size)) for size in (int(np.prod(shape)) for shape in shapes)]
-    return np.split(np.array(samples, np.float64), np.cumsum(sizes)[:-1])
+def sample_places(shapes: Sequence[Sequence[int]]) -> list[slice]:
+    """Where the sample of each tensor is among those that `measure` has joined."""
+    sizes = (len(sampled(range(size), size)) for size in map(math.prod, shapes))
+    return list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
 
 
 def on_host(tensors: Sequence[Any], may_summarize: bool) -> list[Any]:
@@ -51,7 +53,7 @@ def on_host(tensors: Sequence[Any], may_summarize: bool) -> list[Any]:
 
 
 def any_deleted(arrays: Iterable[Any]) -> bool:
-    return any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays)
+    return any(hasattr(array, "is_deleted") and array.is_deleted() for array in arrays)
 
 
 def _is_on_host() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -53,7 +52,6 @@ class Calls:
         undo.callback(session.before_flush.remove, self._settle)
 
     def _watching(self, original: Function) -> Function:
-        @functools.wraps(original)
         def run_jitted(*arguments: Any) -> Any:
             watched = self._guard(self._watched, original, arguments) if private.is_top_level() else None
             if watched is None:

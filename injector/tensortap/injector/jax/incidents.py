@@ -71,7 +71,7 @@ def _non_finite(model: TrainedModel, tensors: Any) -> list[Any]:
 
 
 def _in_update(model: TrainedModel, seen: Pass, spoilt: list[Any]) -> Location:
-    spoilt = spoilt or _non_finite(model, seen.measured_samples) or model.parameters
+    spoilt = spoilt or _non_finite(model, model.split(seen.measured["samples"])) or model.parameters
     facts = {"parameters": first_names(spoilt), "optimizer": model.optimizer.name}
     return Location("update", place_of(spoilt[0].layer), True, facts)
 

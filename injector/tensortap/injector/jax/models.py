@@ -14,6 +14,7 @@ from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.injector.graph.arrays import Array, sample
 from tensortap.injector.graph.boundaries import TrackedOptimizer
 from tensortap.injector.graph.models import LayerDescription, Models, Named
+from tensortap.injector.jax.arrays import sample_places
 from tensortap.injector.jax.passes import Pass
 from tensortap.injector.naming import FIRST_OPTIMIZER, objective
 
@@ -52,8 +53,11 @@ class TrainedModel:
         self.loss = models.slot(objective("loss", losses, models.next_place(), self.optimizer.name, "loss"))
         self._given: list[weakref.ref[Any]] = []
         self._returned: list[weakref.ref[Any]] = []
-        self._first: list[Array] = []
-        self._has_moved = [False] * len(keys)
+        self._places = sample_places(shapes)
+        self._first: Array | None = None
+        self._has_moved: Array = np.zeros(0, bool)
+        #: The tensors that would show a reset, by their places, with their first samples.
+        self._telling: list[tuple[int, Array]] = []
 
     def _describe(self, top: Named) -> Iterator[LayerDescription]:
         for path, layer in self._layers.items():
@@ -76,23 +80,32 @@ class TrainedModel:
         """Whether the script has kept the result of its last step."""
         return any(ref() is not None for ref in self._returned)
 
-    def note_samples(self, samples: list[Array]) -> None:
-        self._first = self._first or samples
-        if not all(self._has_moved):
-            pairs = zip(self._has_moved, self._first, samples, strict=True)
-            self._has_moved = [moved or not np.array_equal(first, now) for moved, first, now in pairs]
+    def split(self, samples: Array) -> list[Array]:
+        """The sample of each parameter, from those that `arrays.measure` has joined."""
+        return [samples[place].astype(np.float64) for place in self._places]
+
+    def note_samples(self, samples: Array) -> None:
+        if self._first is None:
+            self._first = samples
+            self._has_moved = np.zeros(samples.shape, bool)
+        self._has_moved |= samples != self._first
 
     def is_reset_in(self, weights: Sequence[Any]) -> bool:
         """Whether these are a fresh model's: all the tensors that began as constants are so again, or all tensors are.
 
         Biases begin as zeros whatever the seed. As a rule only the smallest tensor is read.
         """
-        moved = [(first, now) for has, first, now in zip(self._has_moved, self._first, weights, strict=False) if has]
-        moved.sort(key=lambda pair: np.size(pair[1]))
-        telling = [(first, now) for first, now in moved if first.size > 1 and np.ptp(first) == 0] or moved
-        return bool(telling) and all(np.array_equal(first, sample(np.asarray(now))) for first, now in telling)
+        if self._first is None:
+            return False
+        if not self._telling:
+            moved = [one for one, place in enumerate(self._places) if self._has_moved[place].any()]
+            first = self.split(self._first)
+            constant = [one for one in moved if first[one].size > 1 and np.ptp(first[one]) == 0]
+            self._telling = [(one, first[one]) for one in sorted(constant or moved, key=lambda x: np.size(weights[x]))]
+        is_reset = all(np.array_equal(values, sample(np.asarray(weights[one]))) for one, values in self._telling)
+        return is_reset and bool(self._telling)
 
 
 def _references(arrays: Sequence[Any]) -> list[weakref.ref[Any]]:
     """A Python number, which a parameter may be at first, has no weak reference."""
-    return [weakref.ref(x) for x in arrays if hasattr(x, "ndim") and not isinstance(x, np.generic)]
+    return [weakref.ref(x) for x in arrays if type(x).__weakrefoffset__]

@@ -22,7 +22,6 @@ class Pass:
         inputs: The arguments of the `traced` pass that are at hand, by their numbers.
         numbers: The `loss`, the running `total` that is to be subtracted from it, and the learning `rate`.
         measured: What `arrays.measure` gives. It may still be on its way.
-        measured_samples: The samples in that, one for each weight, once it has come.
         samples: If its update is to be measured, a sample of each weight and of its gradient.
         record: The TRAIN step that it is part of.
         earlier: The number of passes at the same weights that came before it.
@@ -37,7 +36,6 @@ class Pass:
     numbers: dict[str, Any] = field(default_factory=dict)
     optimizer: Optimizer | None = None
     measured: Mapping[str, Any] = field(default_factory=dict)
-    measured_samples: Sequence[Array] = ()
     samples: Sequence[tuple[Array, Array | None]] = ()
     record: Step = field(init=False)
     earlier: int = 0

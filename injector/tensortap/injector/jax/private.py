@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -24,9 +25,25 @@ def patch_gradients(undo: ExitStack, wrap: Callable[[Function], Function]) -> No
 
 def patch_jitted_calls(undo: ExitStack, wrap: Callable[[Function], Function]) -> None:
     """Wraps what runs a jitted function once it is traced. JAX comes here until a call has given it an executable."""
-    patch(undo, pjit, "_run_python_pjit", wrap)
+    if hasattr(pjit, "_run_python_pjit"):
+        patch(undo, pjit, "_run_python_pjit", wrap)
+    else:
+        patch(undo, pjit, "_python_pjit_helper", functools.partial(_tracing_first, wrap))
     _forget_executables()
     undo.callback(_forget_executables)
+
+
+def _tracing_first(wrap: Callable[[Function], Function], original: Function) -> Function:
+    """An older JAX traces and runs in one function, which then finds the trace in its cache."""
+
+    def run_jitted(function: Function, options: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_top_level():
+            return original(function, options, *args, **kwargs)
+        traced, inputs = pjit._infer_params(function, options, args, kwargs)
+        run = wrap(lambda *_: original(function, options, *args, **kwargs))
+        return run(traced, inputs, function, args, kwargs)
+
+    return run_jitted
 
 
 def _forget_executables() -> None:
@@ -49,9 +66,10 @@ class JittedCall:
     def run(self, is_first: bool) -> tuple[Any, Sequence[Any]]:
         """Runs the script's own executable. Gives a result for JAX that makes it come here again, and the outputs."""
         traced = self._traced
-        if not (is_first or jax.config.jax_debug_nans or jax.config.jax_debug_infs):
+        is_checked = jax.config.jax_debug_nans or jax.config.jax_debug_infs or jax.config.jax_debug_key_reuse
+        if not (is_first or is_checked or self.jaxpr.jaxpr.is_high):
             try:  # this is several times faster
-                outputs = pjit.jit_p.bind(*self.inputs, **traced.params)
+                outputs = pjit._pjit_call_impl(*self.inputs, **traced.params)
             except stages.DeviceAssignmentMismatchError:
                 pass  # nothing has run, and the original explains it
             else:

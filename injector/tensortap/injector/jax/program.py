@@ -70,6 +70,7 @@ class TracedPass:
         self.gives_gradients = not all_gradients.isdisjoint(flow.sources(tensors))
         self.returned_loss = losses.find(flow, self.loss) or losses.find_by_name(flow, paths, all_gradients)
         self.batch = batch_of(flow, self.loss, self.parameters)
+        self.batch_elements = size_of(flow, self.batch)
         self.is_a_sum = losses.is_a_sum(flow, self.loss)
         self.optimizer: Optimizer | None = None
 
@@ -84,7 +85,7 @@ class TracedPass:
         return sorted({*self.replay.inputs, *self.parameters})
 
     @functools.cached_property
-    def size(self) -> int:
+    def elements(self) -> int:
         return size_of(self.flow, self.inputs)
 
     @functools.cached_property

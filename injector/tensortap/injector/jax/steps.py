@@ -136,7 +136,7 @@ class Steps:
             training.recorder.gap("Further models", f"Only {_MOST_MODELS} trees of parameters are recorded.")
             return None
         model = training.add_model(seen)
-        model.note_samples(arrays.split_samples(arrays.measure({}, seen.weights, ())["samples"], seen.shapes))
+        model.note_samples(np.asarray(arrays.measure({}, seen.weights, ())["samples"]))
         return training, model
 
     def _start(self) -> Training | None:
@@ -153,9 +153,10 @@ class Steps:
 def _keep_what_lasts(seen: Pass, traced: TracedPass, call: JittedCall) -> None:
     """Keeps the arguments that explain a NaN. Donated ones are copied, if that is cheap."""
     donated = [value for value in traced.inputs if call.donated[value]]
-    kept = traced.inputs if traced.size <= _MOST_KEPT else traced.batch
+    kept = traced.inputs if traced.elements <= _MOST_KEPT else traced.batch
     inputs = {value: call.inputs[value] for value in kept if not call.donated[value]}
-    if donated and sum(map(traced.flow.size, donated)) <= arrays.SMALL:
+    if donated and traced.elements - traced.batch_elements <= arrays.SMALL:
+        donated = [x for x in donated if x not in traced.batch or traced.batch_elements <= arrays.SMALL]
         inputs.update(zip(donated, arrays.copies([call.inputs[value] for value in donated]), strict=True))
     seen.inputs = inputs
     seen.weights = [inputs[x] for x in traced.parameters] if inputs.keys() >= set(traced.parameters) else ()

@@ -16,11 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from tensortap.core.format.events.base import OptimizerEvent
+from tensortap.core.format.events.base import OptimizerEvent, ProbesEvent
 from tensortap.core.kinds import GRADIENT_NORM
 from tensortap.core.modes import ModeKeys
 from tensortap.core.sampling import samples_per_doubling
-from tensortap.injector.graph.arrays import ArrayOps, at_least_float32, sample, update_fields
+from tensortap.injector.graph.arrays import Array, ArrayOps, at_least_float32, sample, update_fields
 from tensortap.injector.graph.boundaries import StepBoundaries
 from tensortap.injector.graph.dispatcher import BusyClock
 from tensortap.injector.graph.models import Models
@@ -64,6 +64,7 @@ class Training:
         self._latest: dict[TrainedModel, Pass] = {}
         #: The first pass of each model's latest step that has been read, with the losses of all its passes.
         self._read_last: dict[TrainedModel, tuple[Pass, list[float]]] = {}
+        recorder.note(ProbesEvent(events=[]), "jax")  # every step is watched, though no probe of the loop runs
         recorder.gap("Activations", "JAX's compiled steps do not return them.")
 
     def add_model(self, seen: Pass) -> TrainedModel:
@@ -195,14 +196,14 @@ class Training:
                 seen.inputs = {}
                 self._read_tensors(model, seen, readings)
                 if seen.updates:
-                    self._add_update(model, seen, seen.measured_samples, readings)
+                    self._add_update(model, seen, seen.measured["samples"], readings)
                 self._add_to_step(seen.record, readings)
         self._latest.clear()
 
     def _read_numbers(self, model: TrainedModel, seen: Pass) -> None:
         """Adds a pass's loss to its step. The update of a pass that makes none itself shows at the next one."""
         seen.measured = {name: np.asarray(array) for name, array in seen.measured.items()}
-        seen.measured_samples = samples = arrays.split_samples(seen.measured["samples"], model.shapes)
+        samples = seen.measured["samples"]
         model.note_samples(samples)
         before, losses = self._read_last.get(model, (None, []))
         if not seen.earlier:
@@ -245,7 +246,7 @@ class Training:
             losses.clear()
 
     def _add_result(
-        self, model: TrainedModel, seen: Pass, samples: Sequence[Any], optimizer: Optimizer | None, rate: float | None
+        self, model: TrainedModel, seen: Pass, samples: Array, optimizer: Optimizer | None, rate: float | None
     ) -> None:
         readings = self.recorder.new_readings(seen.record.readings.due, self._ops)
         if rate is None and optimizer is not None and np.ndim(optimizer.rate) == 0 and _is_number(optimizer.rate):
@@ -266,9 +267,12 @@ class Training:
             )
             self.recorder.note(event, name)
 
-    def _add_update(self, model: TrainedModel, seen: Pass, after: Sequence[Any], readings: PendingReadings) -> None:
+    def _add_update(self, model: TrainedModel, seen: Pass, samples: Array, readings: PendingReadings) -> None:
+        """`samples` are of the weights after the update."""
+        if not seen.samples:
+            return
         for parameter, dtype, (old, push), new in zip(
-            model.parameters, model.dtypes, seen.samples, after, strict=False
+            model.parameters, model.dtypes, seen.samples, model.split(samples), strict=True
         ):
             if (form := readings.form(parameter.weight)) and form.update:
                 reading = Reading(dtype, parameter.shape, update_fields(old, new, push))

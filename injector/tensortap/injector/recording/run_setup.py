@@ -29,6 +29,8 @@ _LIBRARIES = """accelerate albumentations apex bitsandbytes cv2 datasets deepspe
     flax gym gymnasium ignite jax keras_hub lightning mlflow monai optax pandas peft PIL pytorch_lightning ray scipy
     sentence_transformers sklearn stable_baselines3 tensorboardX timm tokenizers torch_geometric torchaudio torchmetrics
     torchvision transformers triton trl ultralytics wandb xformers"""
+#: A script may call `fit` in a loop, each time with another `initial_epoch`.
+_MOST_WRITES = 16
 _MOST_MEMBERS = 256
 _LONGEST_TEXT = 1000
 _DEEPEST = 4
@@ -49,8 +51,9 @@ class RunSetup:
         self._writes = 0
 
     def add(self, section: str, settings: Mapping[str, Any]) -> None:
-        self._settings[section] = _plain(self._settings.get(section, {}) | dict(settings))
-        self._has_news = True
+        known = self._settings.get(section, {})
+        self._settings[section] = _plain(known | dict(settings))
+        self._has_news |= self._settings[section] != known and self._writes < _MOST_WRITES
 
     def adopt(self, recorder: Recorder) -> None:
         self._writes = 0

@@ -36,7 +36,7 @@ def latest_scores(history: Mapping[str, Mapping[str, Sequence[Any]]]) -> list[Sc
 
 
 class XGBoostModel:
-    """A booster, or the first fold's in cross-validation. SHAP values are of `training`, predictions of `validation`."""
+    """A booster, or a cross-validation's first. SHAP values are of `training`, and predictions of `validation`."""
 
     def __init__(self, model: Any, training: Any, validation: Any) -> None:
         self._booster = model.cvfolds[0].bst if hasattr(model, "cvfolds") else model
