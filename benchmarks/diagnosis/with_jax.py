@@ -88,7 +88,7 @@ def warm_cosine():
 RUNS = {
     "nan_in_a_batch": ({"bad_step": 40, "steps": 60}, "non_finite", "step 40, in the input batch"),
     "log_of_zero": ({"loss": log_of_softmax, "steps": 60}, "non_finite", "(log_of_softmax)"),
-    "norm_of_zero": ({"loss": with_a_norm, "steps": 60}, "non_finite", "backward pass of jax_runs.py"),
+    "norm_of_zero": ({"loss": with_a_norm, "steps": 60}, "non_finite", "backward pass of with_jax.py"),
     "rate_too_high": ({"optimizer": lambda: optax.adam(3.0)}, "learning_rate_too_high", "adam"),
     "rate_too_low": ({"optimizer": lambda: optax.sgd(1e-6)}, "learning_rate_too_low", "sgd"),
     "no_slope": ({"activation": jnp.round}, "zero_gradients", "Dense_0.kernel"),
