@@ -77,8 +77,9 @@ def steps_get_slower(record: Record) -> Iterator[Finding]:
         seconds = timing.whole.phases[phase] - times[0] * timing.whole.steps
         if seconds * (1 if site and site.sleeps else timing.calm) >= RUN_SECONDS:
             message = (
-                f"Steps get slower{on_worker(record, timing)}: from {duration(times[0] + rest[0])} in the first quarter of "
-                f"the run to {duration(times[-1] + rest[-1])} in the last. {PHASE_NAMES[phase].capitalize()} has grown "
+                f"Steps get slower{on_worker(record, timing)}: from {duration(times[0] + rest[0])} "
+                f"in the first quarter of the run to {duration(times[-1] + rest[-1])} in the last. "
+                f"{PHASE_NAMES[phase].capitalize()} has grown "
                 f"to {percent(last.share(phase))} of the step{f', mostly in {site.place}' if site else ''}. "
                 f"{saving_text(timing.whole, seconds)}"
             )

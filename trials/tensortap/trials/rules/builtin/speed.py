@@ -42,7 +42,8 @@ def slow_data_loading(record: Record) -> Iterator[Finding]:
         elif threads := _saturated_threads(timing):
             site = threads[0]
             seconds = min(sum(one.seconds for one in threads), whole.seconds)
-            what = f"The data pipeline sets the pace{on_worker(record, timing)}: it is at work for {cost_text(whole, seconds)}."
+            work = cost_text(whole, seconds)
+            what = f"The data pipeline sets the pace{on_worker(record, timing)}: it is at work for {work}."
         else:
             continue
         if severity := severity_of(timing, seconds, site):
@@ -89,8 +90,9 @@ def slow_code(record: Record) -> Iterator[Finding]:
                 is_meant = phase == "script" and (is_paced or _is_agent(record))
                 waits = f", waiting for a thread in {blamed.place}" * (blamed is not site)
                 message = (
-                    f"{cost_text(whole, site.seconds).capitalize()} goes to {site.place}{waits}{on_worker(record, timing)}, as "
-                    f"part of {PHASE_NAMES[phase]}. {saving_text(whole, site.seconds)}"
+                    f"{cost_text(whole, site.seconds).capitalize()} goes to {site.place}{waits}"
+                    f"{on_worker(record, timing)}, as part of {PHASE_NAMES[phase]}. "
+                    f"{saving_text(whole, site.seconds)}"
                 )
                 fix = "Speed it up, run it less often, or move it out of the training loop."
                 fix = "Pin the batches' memory, and copy with non_blocking=True." if phase == "copy" else fix
