@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
+from tensortap.core.harmless import words_of
 from tensortap.core.kinds import Kind, TensorInfo
 
 #: The `model` of every tensor that boosting records.
@@ -21,22 +23,24 @@ _KINDS = {
     "labels": Kind.LABEL,
     "predictions": Kind.PREDICTION,
 }
+#: A metric's name is matched as `words_of` gives it.
 _SCORES = re.compile(
-    r"(^|[\W_])(auc|aucpr|map|ndcg|pre|ams|acc|accuracy|f1|f2|r2|precision|recall|gini|kappa|qwk|mcc|score)($|[\W_])",
-    re.IGNORECASE,
+    r"(^|_)(auc|aucpr|auroc|map|ndcg|mrr|pre|ams|acc|accuracy|f1|f2|r2|precision|recall|gini|kappa|qwk|mcc|score"
+    r"|corr|pearsonr?|spearmanr?)($|_)"
 )
 _LOSSES = re.compile(
-    r"loss|error|deviance|nloglik|entropy|(^|_)(r?ms[l]?e|ma?pe|mae|mphe|l[12]|quantile|huber|fair|poisson|gamma|tweedie"
-    r"|kullback_leibler)$",
-    re.IGNORECASE,
+    r"loss|error|deviance|nloglik|entropy|(^|_)(r?ms[lp]?e|[sw]?ma?pe|mas?e|mphe|l[12]|quantile|pinball|huber|fair"
+    r"|poisson|gamma|tweedie|kullback_leibler|brier|nll|cost|err)($|_)"
 )
 
 
+@functools.cache
 def is_higher_better(metric: str) -> bool | None:
     """None for a metric of the script's own whose name does not tell."""
-    if _LOSSES.search(metric):
+    words = words_of(metric)
+    if _LOSSES.search(words):
         return False
-    return True if _SCORES.search(metric) else None
+    return True if _SCORES.search(words) else None
 
 
 def is_named_like_training(data_set: str) -> bool:

@@ -28,7 +28,8 @@ _SETTING_NAME = re.compile(
         activation act nonlinearity norm normalization init initializer pooling pool padding attention attn
         implementation dataset split subset task column field sampler augment augmentation transform interpolation
         device accelerator backend strategy precision dtype amp quantization mode method algorithm algo policy
-        stage phase format level language lang framework report_to seed size step epoch region"""
+        stage phase format level language lang framework report_to seed size step epoch region booster boosting
+        importance learner updater"""
     )
     + r"(e?s)?(_(name|names|type|kind|class|fn|func|function|id|config_name|name_or_path))?$"
 )
@@ -51,6 +52,7 @@ _COMMON_WORD = re.compile(
         tiny small base medium large full random uniform normal xavier kaiming zeros debug info warning error
         steps? epochs? batch layers? model loss weights? bias gradients? inputs? outputs? data rank worker scalar
         mlp cnn rnn lstm gru unet transformer (resnet|vgg|densenet|gpt)\\d{0,3} bert mnist cifar100? imagenet
+        xgboost xgb lightgbm lgbm? gbtree gblinear gbdt dart goss hist approx exact
         tensorboard wandb mlflow python[\\d.]* torchrun accelerate launch run bash localhost \\d{1,3}(\\.\\d{1,3}){3}"""
     ),
     re.IGNORECASE,

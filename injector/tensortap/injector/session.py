@@ -59,6 +59,8 @@ class Session:
         self.before_flush: list[Callable[[bool], None]] = []
         #: These are given each recorder as it is made, the first of each attempt.
         self.on_recorder: list[Callable[[Recorder], None]] = []
+        #: These are told the name of each further framework, before its adapter is attached.
+        self.before_attach: list[Callable[[str], None]] = []
         self.versions: dict[str, str] = {}
         self.undo = ExitStack()
         #: True while Keras computes with PyTorch, whose adapter then stands aside so that nothing is recorded twice.
@@ -84,6 +86,8 @@ class Session:
         self._frameworks[framework] = adapter
         if not self.is_capturing:
             return
+        for tell in self.before_attach:
+            tell(framework)
         version = self.versions[framework] = str(getattr(sys.modules[framework], "__version__", "unknown"))
         if reason := why_unsupported(framework, version):
             self.leave_out(framework, reason)

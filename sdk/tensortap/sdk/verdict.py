@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from tensortap.trials import Diagnosis, Trial
 
 _WIDEST = 120
+#: Of more models than this, as a grid search trains, only the first bad ones and the last one are shown.
+_MOST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,13 @@ def verdict_lines(verdicts: Sequence[AttemptVerdict], width: int, with_skipped: 
     """The verdicts as text. If there are several, each gets a heading, and a last line sums them up."""
     from tensortap.trials.verdict_display import finding_lines, skipped_lines, wrapped
 
-    for number, verdict in enumerate(verdicts, 1):
+    numbered = list(enumerate(verdicts, 1))
+    if len(verdicts) > _MOST_SHOWN:
+        first_bad = [(number, verdict) for number, verdict in numbered[:-1] if not verdict.diagnosis.ok]
+        numbered = [*first_bad[: _MOST_SHOWN - 1], numbered[-1]]
+        command = f"tensortap compare {shlex.quote(verdicts[-1].trial.path)}"
+        yield f"Showing {len(numbered)} of {len(verdicts)} models. List them all with: {command}"
+    for number, verdict in numbered:
         if len(verdicts) > 1:
             yield f"Attempt {verdict.trial.attempt} (model {number} of {len(verdicts)}):"
         yield from finding_lines(verdict.diagnosis, width)

@@ -15,6 +15,7 @@ from tensortap.trials.analysis.progress import FEWEST_STEPS, progress_of
 from tensortap.trials.analysis.record import record_of
 from tensortap.trials.boosting import is_boosting, outcome_of
 from tensortap.trials.rules import Finding, Rule, Skipped, as_rule, evaluate
+from tensortap.trials.rules.boosting import BOOSTING_RULES, FEWEST_ROUNDS
 from tensortap.trials.rules.builtin import BUILT_IN_RULES
 from tensortap.trials.rules.builtin.completeness import nothing_captured
 from tensortap.trials.rules.builtin.loss_curve import loss_diverges
@@ -41,6 +42,7 @@ class Diagnosis:
         outcome: How the losses and the accuracy ended, and what was checked.
         steps: The number of training steps.
         status: The trial's, when it was diagnosed.
+        fewest_steps: A run of this kind is too short to judge with fewer training steps.
     """
 
     findings: tuple[Finding, ...]
@@ -49,6 +51,7 @@ class Diagnosis:
     outcome: str = ""
     steps: int = FEWEST_STEPS
     status: str = ""
+    fewest_steps: int = FEWEST_STEPS
 
     def __repr__(self) -> str:
         return diagnosis_text(self)
@@ -69,7 +72,7 @@ class Diagnosis:
             return "no training"
         if problems:
             return problems[0] + f" +{len(problems) - 1}" * (len(problems) > 1)
-        if self.steps < FEWEST_STEPS:
+        if self.steps < self.fewest_steps:
             return "too short"
         return "doubtful" if any(finding.rule in _POOR_OUTCOMES for finding in self.findings) else "ok"
 
@@ -82,7 +85,7 @@ class Diagnosis:
         by = f"by {len(self.checked)} rules{f'; {len(self.skipped)} could not run' * bool(self.skipped)}"
         if problems:
             return f"{counted(problems, 'problem')} found{so_far} {by}."
-        if self.steps < FEWEST_STEPS:
+        if self.steps < self.fewest_steps:
             return f"Too short to tell: nothing was found in {counted(self.steps, 'training step')}{so_far} {by}."
         if any(finding.rule in _POOR_OUTCOMES for finding in self.findings):
             return f"The run may have gone badly, as the notes say. No cause found{so_far} {by}."
@@ -114,6 +117,7 @@ def diagnose(
         findings, outcomes = run_built_in_rules(trial)
         added = [(one.name, evaluate(one, trial)) for one in further if one not in rules_for(trial)]
         outcome, steps = _outcome(trial)
+        fewest_steps = FEWEST_ROUNDS if rules_for(trial) is BOOSTING_RULES else FEWEST_STEPS
     findings += [finding for _, one in added for finding in one.findings]
     ran = [*outcomes.items(), *added]
     return Diagnosis(
@@ -123,6 +127,7 @@ def diagnose(
         f"{outcome} It passed {checked_families(outcomes)}." if outcome else "",
         steps,
         status,
+        fewest_steps,
     )
 
 

@@ -16,7 +16,7 @@ TENSORS = "tensors"
 TENSORBOARD = "tensorboard"
 STACKS = "stacks.txt"
 
-_STREAM = r"(\d{13})-([0-9a-f]{8})-(worker|host)(\d{1,6})of(\d{1,6})-([0-9a-f]{4})(?:-([1-9]\d{0,8}))?"
+_STREAM = r"(\d{13})-([0-9a-f]{8})-(worker|host)(\d{1,6})of(\d{1,6})-([0-9a-f]{4})(?:-([1-9]\d{0,8}))?(-alone)?"
 _KEY = re.compile(rf"index/{_STREAM}\.(.+)", re.ASCII)
 _SEGMENT = re.compile(r"(\d{9})-(\d{9})-(\d{1,12})-([0-9a-f]{8})\.safetensors", re.ASCII)
 _BEAT = re.compile(r"alive-(\d{13})", re.ASCII)
@@ -37,7 +37,8 @@ def _now() -> int:
 class Stream:
     """What one process writes in one attempt: a `worker` that trains, or the supervisor of a `host`.
 
-    `turn` counts the attempts that the process has ended before, by training fresh models in turn.
+    `turn` counts the attempts that the process has ended before, by training fresh models in turn. A worker that
+    `is_alone` is an attempt by itself, whatever other processes train beside it, as in a parallel grid search.
     """
 
     started: int
@@ -47,6 +48,7 @@ class Stream:
     size: int
     nonce: str
     turn: int = 0
+    is_alone: bool = False
 
     @classmethod
     def new(cls, token: str, role: str, rank: int = 0, size: int = 1) -> Stream:
@@ -54,7 +56,8 @@ class Stream:
 
     def __str__(self) -> str:
         name = f"{self.started:013d}-{self.token}-{self.role}{self.rank}of{self.size}-{self.nonce}"
-        return f"{name}-{self.turn}" if self.turn else name
+        turn = f"-{self.turn}" if self.turn else ""
+        return f"{name}{turn}-alone" if self.is_alone else f"{name}{turn}"
 
     @property
     def start_key(self) -> str:
@@ -151,9 +154,9 @@ def parse_index(keys: Iterable[str]) -> list[StreamListing]:
     for key in sorted(keys):
         if not (match := _KEY.fullmatch(key)):
             continue
-        stream = Stream(int(match[1]), match[2], match[3], int(match[4]), int(match[5]), match[6], int(match[7] or 0))
+        started, token, role, rank, size, nonce, turn, alone, rest = match.groups()
+        stream = Stream(int(started), token, role, int(rank), int(size), nonce, int(turn or 0), bool(alone))
         listing = listings.setdefault(stream, StreamListing(stream))
-        rest = match[8]
         listing.started |= rest == "start.json"
         listing.ended |= rest == "end.json"
         listing.has_stacks |= rest == STACKS

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -34,7 +35,6 @@ class Attempts:
         self._call: Callable[[], object] = lambda: None
         self._thread = 0
         self._threads = threading.local()
-        self._setting_names: list[str] = []
 
     @classmethod
     def of(cls, session: Session, undo: ExitStack) -> Attempts:
@@ -42,6 +42,8 @@ class Attempts:
         if session not in _attempts:
             _attempts[session] = cls(session)
             undo.callback(_attempts.pop, session)
+            session.before_attach.append(_attempts[session]._make_way)
+            undo.callback(session.before_attach.remove, _attempts[session]._make_way)
         return _attempts[session]
 
     def guard(self, part: str, work: Callable[..., Result], *args: Any) -> Result | None:
@@ -74,12 +76,16 @@ class Attempts:
             rounds.recorder.guard(_ROUNDS, work, rounds)
 
     def end(self, call: object) -> None:
-        """The attempt stays open for what the script logs afterwards, unless a network might go on in it."""
+        """The attempt stays open for what the script logs afterwards, and for more rounds of the same model.
+
+        It ends here if a network might be trained next, or if this is a pool's process, which is killed when idle.
+        """
         self._threads.is_training = False
         with self._lock:
             if self._call() is call:
                 self._call = lambda: None
-                if self._is_current and self._session.versions.keys() - _LIBRARIES:
+                has_networks = bool(self._session.versions.keys() - _LIBRARIES)
+                if self._is_current and (has_networks or multiprocessing.parent_process()):
                     self.guard(_ROUNDS, self._session.next_attempt)
 
     def note_own_loop(self) -> None:
@@ -93,6 +99,12 @@ class Attempts:
     def _is_current(self) -> bool:
         return self._rounds is not None and self._rounds.recorder is self._session.current
 
+    def _make_way(self, framework: str) -> None:
+        """A framework of networks that is imported after the trees were trained gets an attempt of its own."""
+        with self._lock:
+            if framework not in _LIBRARIES and self._is_current and self._call() is None:
+                self.guard(_ROUNDS, self._session.next_attempt)
+
     def _goes_on(self, facts: BoostingEvent) -> bool:
         """Whether the model is that of the attempt so far, by its number of rounds."""
         rounds = self._rounds
@@ -104,7 +116,8 @@ class Attempts:
         session = self._session
         earlier = session.current
         if earlier is not None and not self._is_current and earlier.steps_begun(ModeKeys.TRAIN):
-            self._leave_out(f"Models of {facts.library}", "A network has been trained in this attempt, and may go on.")
+            reason = "A network was trained first, and may go on. To record both, fit the trees first."
+            self._leave_out(f"Models of {facts.library}", reason)
             return False
         if session.destination.turn + (earlier is not None) >= MOST_ATTEMPTS:
             self._leave_out("Later models", f"A process records at most {MOST_ATTEMPTS}.")
@@ -115,17 +128,13 @@ class Attempts:
             session.next_attempt()
         recorder = session.recorder_for(for_boosting(session.configure()))
         recorder.locate = locate or recorder.locate
-        self._rounds = Rounds(recorder, facts, self._note_settings)
+        recorder.is_alone = True
+        self._rounds = Rounds(recorder, facts, session.setup)
         return True
 
     def _leave_out(self, what: str, reason: str) -> None:
         if self._session.gap(what, reason):
             say(f"Not recorded: {what[0].lower()}{what[1:]}. {reason}")
-
-    def _note_settings(self, settings: Mapping[str, Any]) -> None:
-        """The setup outlives an attempt, so what only an earlier model had is cleared."""
-        self._session.setup.add("trainer", {**dict.fromkeys(self._setting_names), **settings})
-        self._setting_names = list(settings)
 
 
 _attempts: weakref.WeakKeyDictionary[Session, Attempts] = weakref.WeakKeyDictionary()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -120,14 +121,21 @@ def explained_alone(feature: Array, labels: Array, has_classes: bool) -> float:
     """The share of the target's variation that a feature explains, in rows that are in random order.
 
     Rows that are neighbours by the feature are compared with rows that are not. Nothing is fitted, so a feature with
-    many values has no advantage.
+    many values has no advantage. An amount is compared by its rank too, or a few huge ones would hide a leak.
     """
-    ordered = labels[np.argsort(feature, kind="stable")].astype(np.float64)
-    if has_classes:
-        shares = np.unique(ordered, return_counts=True)[1] / len(ordered)
-        near = np.mean(np.diff(ordered) != 0)
-        anywhere = 1 - shares @ shares
-    else:
-        near = np.mean(np.diff(ordered) ** 2)
-        anywhere = 2 * ordered.var()
-    return max(0.0, float(1 - near / anywhere)) if anywhere > 0 else 0.0
+    ordered = labels[np.argsort(feature, kind="stable")]
+    if not has_classes:
+        ranks = np.searchsorted(np.sort(ordered), ordered)
+        return max(explained_by_order(ordered), explained_by_order(ranks))
+    shares = np.unique(ordered, return_counts=True)[1] / len(ordered)
+    return _share_removed(np.mean(np.diff(ordered) != 0), 1 - shares @ shares)
+
+
+def explained_by_order(amounts: Array) -> float:
+    """The share of the amounts' variance that is not found between one and the next."""
+    amounts = amounts.astype(np.float64)
+    return _share_removed(np.mean(np.diff(amounts) ** 2), 2 * amounts.var()) if len(amounts) > 1 else 0.0
+
+
+def _share_removed(between_neighbours: Any, between_any: Any) -> float:
+    return max(0.0, float(1 - between_neighbours / between_any)) if between_any > 0 else 0.0

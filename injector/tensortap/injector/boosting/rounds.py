@@ -14,7 +14,7 @@ from tensortap.core.boosting import info_by_name, is_named_like_training, metric
 from tensortap.core.format.events.boosting import BoostingEvent, TopFeaturesEvent
 from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
-from tensortap.injector.boosting.data import Data, DataSet, explained_alone
+from tensortap.injector.boosting.data import Data, DataSet, explained_alone, explained_by_order
 from tensortap.injector.boosting.model import (
     Model,
     Score,
@@ -26,6 +26,7 @@ from tensortap.injector.boosting.model import (
 )
 from tensortap.injector.recording.readings import PendingReadings
 from tensortap.injector.recording.recorder import Recorder
+from tensortap.injector.recording.run_setup import RunSetup
 from tensortap.injector.recording.selection import Slot
 
 _TRAIN = ModeKeys.TRAIN
@@ -33,9 +34,11 @@ _OPS = TextOps()
 #: Of more features than this, the health record keeps the importances of those with the most gain.
 _MOST_FEATURES = 200
 _TOP_FEATURES = 5
+_MOST_IN_ORDER = 100_000
 #: With fewer, as when a curve is fitted, one feature is meant to explain the target.
 _FEWEST_FEATURES = 3
 _ON_REQUEST = (Kind.TREE, Kind.AVERAGE_SHAP, Kind.FULL_SHAP, Kind.LABEL, Kind.PREDICTION)
+_OF_THE_MODEL = (Kind.FEATURE_IMPORTANCE, Kind.HYPERPARAMETER, *_ON_REQUEST)
 _DATA = "the checks of the data"
 
 
@@ -46,18 +49,20 @@ class Rounds:
         is_in_round: Whether a round has begun and not ended. The adapter sets it.
     """
 
-    def __init__(self, recorder: Recorder, facts: BoostingEvent, note_settings: Callable[[Mapping[str, Any]], None]):
+    def __init__(self, recorder: Recorder, facts: BoostingEvent, setup: RunSetup) -> None:
         self.recorder = recorder
         self.facts = facts
         self.is_in_round = False
-        self._note_settings = note_settings
         self._settings: Mapping[str, Any] = {}
+        self._setup = setup
         self._training: DataSet | None = None
         self._training_names: set[str] = set()
         self._slots: dict[Any, Slot] = {}
         self._top_noted_at = 0
         config = recorder.config
         self._requested = {"trees", "feature_importance"} if "all" in config.requested else set(config.requested)
+        self._model_collections = recorder.selection.that_may_hold(_OF_THE_MODEL)
+        recorder.before_close.append(lambda: setup.remove("trainer", self._settings))  # it outlives the attempt
         recorder.under_way = lambda: _TRAIN if self.is_in_round else None
 
     @property
@@ -69,7 +74,7 @@ class Rounds:
         self.is_in_round = False
         if not self.count:
             self._settings = recorder.guard("the model's settings", model.settings) or {}
-            self._note_settings(self._settings)
+            self._setup.add("trainer", self._settings)
             self._training_names = {score.data_set for score in scores if is_named_like_training(score.data_set)}
             recorder.guard(_DATA, self._describe_data, data, scores)
             recorder.note(replace(self.facts, step=0))
@@ -109,7 +114,7 @@ class Rounds:
 
     def _read_model(self, model: Model, readings: PendingReadings) -> None:
         selection = self.recorder.selection
-        if not readings.due & ~selection.numbers:
+        if not readings.due & self._model_collections:
             return
 
         def wants(names: Iterable[str]) -> bool:
@@ -176,16 +181,18 @@ class Rounds:
         top = _by_gain(gains)[:_TOP_FEATURES]
         rows = training.rows
         labels = training.labels[rows.picked[: rows.sample.shape[0]]]
-        has_classes = "multi" in str(self._settings.get("objective")) or len(np.unique(labels)) <= 2
+        has_classes = int(self._settings.get("num_class") or 0) > 1 or len(np.unique(labels)) <= 2
         names = model.feature_names()
         with np.errstate(all="ignore"):
             explained = {name: explained_alone(rows.column(names.index(name)), labels, has_classes) for name in top}
+            by_order = 0.0 if has_classes else explained_by_order(training.labels[:_MOST_IN_ORDER])
         if len(names) < _FEWEST_FEATURES:
             explained = {}
         event = TopFeaturesEvent(
             step=self.count - 1,
             gains={name: gains[name] / total for name in top},
             explained=explained,
+            explained_by_order=by_order,
             rows=len(labels),
             has_classes=has_classes,
         )

@@ -64,6 +64,7 @@ def pick(count: int, cells: int) -> Array:
     return np.random.Generator(np.random.PCG64(count)).choice(count, wanted, replace=False)
 
 
+@np.errstate(all="ignore")
 def rows_of(table: Any) -> Rows | None:
     """Takes a table of NumPy, SciPy, pandas, Polars or Arrow. None for any other, such as a file."""
     library = type(table).__module__.partition(".")[0]
@@ -76,6 +77,8 @@ def rows_of(table: Any) -> Rows | None:
     if library == "numpy":
         return of_picked(count, picked, np.asarray(table[picked], np.float32))
     if library == "pandas":
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in table.dtypes):
+            return of_picked(count, picked, table.iloc[picked].to_numpy(np.float32))
         part = [_from_pandas(column) for _, column in table.iloc[picked].items()]
     elif library == "polars":
         part = [column.to_physical().to_numpy() for column in table[picked].get_columns()]
@@ -108,4 +111,4 @@ def _hashes(part: Any) -> Array:
     if is_dense:
         return np.asarray(bits @ factors)
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(bits * factors[part.indices])])
-    return np.diff(sums[part.indptr])
+    return np.asarray(np.diff(sums[part.indptr]))

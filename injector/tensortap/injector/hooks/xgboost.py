@@ -51,7 +51,9 @@ _NEEDS = {
 
 class _Ops(HostOps):
     def read(self, tensor: Any, form: Form, unit_axis: int) -> Reading:
-        return (TextOps() if is_text(tensor) else super()).read(tensor, form, unit_axis)
+        if is_text(tensor):
+            return TextOps().read(tensor, form, unit_axis)
+        return super().read(tensor, form, unit_axis)
 
     def single(self, tensor: Any) -> Reading | None:
         return None if is_text(tensor) else super().single(tensor)

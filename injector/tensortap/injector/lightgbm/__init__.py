@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightgbm
@@ -26,21 +27,44 @@ from tensortap.injector.session import Session
 
 Function = Callable[..., Any]
 RowsByDataset = weakref.WeakKeyDictionary[Any, Rows | None]
+#: The patches of the session that is capturing, if any is.
+_active: list[_Patches] = []
 
 
 def attach(session: Session) -> ExitStack:
     with ExitStack() as undo:
         patches = _Patches(Attempts.of(session, undo))
+        _active.append(patches)
+        undo.callback(_active.remove, patches)
         for name in ("train", "cv"):
-            original = getattr(lightgbm.engine, name)
-            ours = patches.training(original)
-            for module in (lightgbm, lightgbm.engine, lightgbm.sklearn):
-                if vars(module).get(name) is original:
-                    patch(undo, module, name, lambda _, ours=ours: ours)  # type: ignore[misc]
+            _patch_everywhere(undo, getattr(lightgbm.engine, name))
         patch(undo, lightgbm.Dataset, "construct", patches.construct)
         patch(undo, lightgbm.Booster, "update", patches.update)
         patch(undo, lightgbm.callback.EarlyStopException, "__init__", patches.early_stop)
         return undo.pop_all()
+
+
+def _patch_everywhere(undo: ExitStack, original: Function) -> None:
+    """Replaces `train` or `cv`, also where a notebook has imported it by name before recording began.
+
+    A name that is imported meanwhile keeps the replacement for good, so that is tied to no session.
+    """
+    place = list(inspect.signature(original).parameters).index("callbacks")
+
+    @functools.wraps(original)
+    def train(*args: Any, **kwargs: Any) -> Any:
+        is_positional = len(args) > place
+        given = args[place] if is_positional else kwargs.get("callbacks")
+        if not _active or not isinstance(given, list | tuple | set | None):
+            return original(*args, **kwargs)
+        with _active[-1].training(given or ()) as callbacks:
+            if is_positional:
+                return original(*args[:place], callbacks, *args[place + 1 :], **kwargs)
+            return original(*args, **{**kwargs, "callbacks": callbacks})
+
+    for module in (lightgbm, lightgbm.engine, lightgbm.sklearn, sys.modules["__main__"]):
+        for name in [name for name, value in vars(module).items() if value is original]:
+            patch(undo, module, name, lambda _: train)
 
 
 class _Patches:
@@ -49,31 +73,17 @@ class _Patches:
         self._rows: RowsByDataset = weakref.WeakKeyDictionary()
         self._thread = threading.local()
 
-    def training(self, original: Function) -> Function:
-        place = list(inspect.signature(original).parameters).index("callbacks")
-
-        @functools.wraps(original)
-        def train(*args: Any, **kwargs: Any) -> Any:
-            is_positional = len(args) > place
-            given = args[place] if is_positional else kwargs.get("callbacks")
-            if not isinstance(given, list | tuple | set | None):
-                return original(*args, **kwargs)
-            call = _Call(self._attempts, self._rows, given or ())
-            # In front, so that the orders that LightGBM gives to the script's callbacks stay as they were.
-            callbacks = [_callback(call.begin_round, True), _callback(call.end_round, False), *(given or ())]
-            if is_positional:
-                args = (*args[:place], callbacks, *args[place + 1 :])
-            else:
-                kwargs["callbacks"] = callbacks
-            outer = getattr(self._thread, "call", None)
-            self._thread.call = call
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self._thread.call = outer
-                self._attempts.end(call)
-
-        return train
+    @contextmanager
+    def training(self, given: Collection[Any]) -> Iterator[list[Any]]:
+        """Gives a call's callbacks. Ours are in front, so LightGBM numbers the script's as it would without them."""
+        call = _Call(self._attempts, self._rows, given)
+        outer = getattr(self._thread, "call", None)
+        self._thread.call = call
+        try:
+            yield [_callback(call.begin_round, True), _callback(call.end_round, False), *given]
+        finally:
+            self._thread.call = outer
+            self._attempts.end(call)
 
     def construct(self, original: Function) -> Function:
         """A data set lets go of its table here, so its rows are looked at first."""
@@ -116,7 +126,7 @@ def _callback(work: Callable[[Any], None], before_iteration: bool) -> Any:
 class _Call:
     """One call of `train` or `cv`."""
 
-    def __init__(self, attempts: Attempts, rows: RowsByDataset, callbacks: Any) -> None:
+    def __init__(self, attempts: Attempts, rows: RowsByDataset, callbacks: Collection[Any]) -> None:
         self._attempts = attempts
         self._rows = rows
         self._stops_early = any("EarlyStopping" in type(callback).__name__ for callback in callbacks)

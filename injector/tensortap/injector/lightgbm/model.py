@@ -9,8 +9,14 @@ from typing import Any
 from tensortap.injector.boosting.model import Importances, Tensors, Tree, with_means
 
 _CHILDREN = re.compile(r"^left_child=(.*)\nright_child=(.*)$", re.MULTILINE)
-#: Other names of the settings that the checks of the data read.
-_ALIASES = {"unbalance": "is_unbalance", "unbalanced_sets": "is_unbalance"}
+#: Other names of the settings that the checks read.
+_ALIASES = {
+    "unbalance": "is_unbalance",
+    "unbalanced_sets": "is_unbalance",
+    "num_classes": "num_class",
+    "eta": "learning_rate",
+    "shrinkage_rate": "learning_rate",
+}
 
 
 class LightGBMModel:
@@ -20,6 +26,7 @@ class LightGBMModel:
         self.booster = model.boosters[0] if "boosters" in vars(model) else model
         self._params = params
         self._rounds_before = 0
+        self._names: list[str] = []
 
     def begin_round(self) -> None:
         self._rounds_before = self.booster.current_iteration()
@@ -31,7 +38,8 @@ class LightGBMModel:
         return settings
 
     def feature_names(self) -> Sequence[str]:
-        return list(self.booster.feature_name())
+        self._names = self._names or list(self.booster.feature_name())
+        return self._names
 
     def importances(self) -> Importances:
         splits, gains = (self.booster.feature_importance(kind, iteration=-1).tolist() for kind in ("split", "gain"))

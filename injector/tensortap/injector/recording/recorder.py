@@ -9,6 +9,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,6 +50,8 @@ class Recorder:
         #: The adapter sets this to what gives the worker's rank and the number of workers. It is asked until the first
         #: step is written, since a process group is formed after the framework is imported.
         self.locate: Callable[[], tuple[int, int]] = lambda: (0, 1)
+        #: Whether no other process trains this model, unless `locate` finds a group. Set it before the first step.
+        self.is_alone = False
         self.location = destination.shown or destination.location
         self.before_close: list[Callable[[], None]] = []
         #: Each is told of a step that has just been counted.
@@ -397,6 +400,7 @@ class Recorder:
             "collections": [collection.describe() for collection in self.config.collections if not collection.hidden],
         }
         stream = Stream.new(self._destination.token, "worker", self._rank, size)
+        stream = replace(stream, is_alone=self.is_alone and size == 1)
         self._output = output = Output(self._destination, stream, facts, self.options, self.overhead, self._rows)
         if self.options.export_tensorboard:
             output.feed_tensorboard(self.options.tensorboard_dir)

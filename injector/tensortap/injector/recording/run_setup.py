@@ -9,7 +9,7 @@ import importlib.metadata
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,11 @@ class RunSetup:
         known = self._settings.get(section, {})
         self._settings[section] = _plain(known | dict(settings))
         self._has_news |= self._settings[section] != known and self._writes < _MOST_WRITES
+
+    def remove(self, section: str, names: Iterable[str]) -> None:
+        """Leaves these settings out of later attempts."""
+        for name in names:
+            self._settings.get(section, {}).pop(name, None)
 
     def adopt(self, recorder: Recorder) -> None:
         self._writes = 0

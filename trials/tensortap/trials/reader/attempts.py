@@ -6,6 +6,7 @@ Hosts or ranks that were started one by one have a token each, and are one launc
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -65,15 +66,23 @@ class _Launch:
 
 
 def group_attempts(listings: Iterable[StreamListing]) -> list[Attempt]:
-    """Oldest first. Processes that a script starts and that each train alone are further workers of its attempt."""
+    """Oldest first. Processes that a script starts are further workers of its attempt, unless they are `is_alone`."""
     attempts = []
     for number, launch in enumerate(_group_launches(listings)):
-        turns = sorted({worker.stream.turn for worker in launch.workers}) or [0]
-        for turn in turns:
-            workers = [worker for worker in launch.workers if worker.stream.turn == turn]
-            is_rerun = number > 0 and turn == 0
-            attempts.append(Attempt(launch.hosts, workers, number, is_rerun, is_last=turn == turns[-1]))
+        groups = _group_by_model(launch.workers) or [[]]
+        for workers in groups:
+            is_rerun = number > 0 and not any(worker.stream.turn for worker in workers)
+            attempts.append(Attempt(launch.hosts, workers, number, is_rerun, is_last=workers is groups[-1]))
     return attempts
+
+
+def _group_by_model(workers: list[StreamListing]) -> list[list[StreamListing]]:
+    """Workers of one turn train one model. The turns keep their order, and lone workers fit in by when they began."""
+    together = [worker for worker in workers if not worker.stream.is_alone]
+    turns = sorted({worker.stream.turn for worker in together})
+    by_turn = [[worker for worker in together if worker.stream.turn == turn] for turn in turns]
+    alone = [[worker] for worker in workers if worker.stream.is_alone]
+    return list(heapq.merge(by_turn, alone, key=lambda group: (group[0].stream.started, group[0].stream.turn)))
 
 
 def _group_launches(listings: Iterable[StreamListing]) -> list[_Launch]:

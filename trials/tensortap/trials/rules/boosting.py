@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,11 +23,14 @@ from tensortap.trials.words import counted, number, percent
 #: The rules about any job that hold for boosting too. Its memory and its rounds grow with the model, by design.
 _OF_ANY_JOB = ("hang", "out_of_memory", "run_ended_badly", "nothing_captured", "incomplete_record", "slow_code")
 _METRICS = need("metrics", save_interval=1)
-_FEWEST_ROUNDS = 5
+FEWEST_ROUNDS = 5
 #: While a job runs, a model has this many rounds to begin learning.
 _ROUNDS_TO_BEGIN = 100
 _FEWEST_ROWS = 100
+#: The learning rate times the rounds, below which a model has hardly left its starting point.
+_LEAST_PROGRESS = 0.02
 _HELD_OUT_NAMES = re.compile(r"d?(val|valid|validation|eval|test|dev|holdout)", re.IGNORECASE)
+_NO_METRIC = "The model has no evaluation set, so it reports no metric. Give it one."
 _NO_SET = "The model has no evaluation set besides the training set. Give it one."
 
 
@@ -44,11 +48,10 @@ _SHARED_ROWS = charts.Measures("Rows that are in the training set", _shared_rows
 rule = partial(base.rule, base.LOSSES, _METRICS, family="the metrics", applies_to="phase", charts=charts.METRIC)
 
 
-def _judged(record: Record) -> list[Metric]:
+def _judged(metrics: list[Metric]) -> list[Metric]:
     """The metrics that have a finite value and a known direction."""
-    metrics = metrics_of(record)
     if not metrics:
-        raise CannotRun("The model has no evaluation set, so it reports no metric. Give it one.")
+        raise CannotRun(_NO_METRIC)
     judged = [one for one in metrics if one.is_higher_better is not None and np.isfinite(one.samples.values).any()]
     if not judged:
         raise CannotRun(f"{metrics[0].name} has no value, or its name does not tell whether higher is better.")
@@ -71,12 +74,14 @@ def feature_leaks_target(record: Record) -> Iterator[Finding]:
     # Honest features of an easy task, such as the measures of a flower, are all strong together.
     stands_alone = runner_up < 0.5 and event.gains[name] >= 0.75 and explained >= (0.75 if event.has_classes else 0.9)
     is_plain = explained >= 0.985 or (stands_alone and explained >= (0.85 if event.has_classes else 0.975))
+    # In a smooth time series, the last known value of the target is as telling, and is fair to use.
+    is_like_a_lag = event.explained_by_order > 0.9 and 1 - explained > 0.25 * (1 - event.explained_by_order)
     if event.rows >= _FEWEST_ROWS and (is_plain or stands_alone):
         yield _leak(
             name,
             f"alone explains {math.floor(1000 * explained) / 10:g}% of the target's variation in "
             f"{event.rows:,} training rows, and has {percent(event.gains[name])} of the trees' gain",
-            "warning" if is_plain else "note",
+            "warning" if is_plain and not is_like_a_lag else "note",
         )
 
 
@@ -88,7 +93,7 @@ def _leak_by_importance(record: Record) -> Iterator[Finding]:
     name, share = next(iter(gains.items()))
     if share < 0.98:
         return
-    for one in _judged(record):
+    for one in _judged(metrics_of(record)):
         if one.is_higher_better is False and one.best <= 0.05 * one.samples.values[0]:
             yield _leak(name, f"has {percent(share)} of the trees' gain, and {one.course}", "warning")
             return
@@ -147,7 +152,9 @@ def _overlap_severity(data: EvaluationSetEvent) -> Severity | None:
 @rule(order=30, explains={"trees_learn_nothing", "trees_overfit"})
 def boosting_diverges(record: Record) -> Iterator[Finding]:
     """A metric is not finite, or a loss grows far beyond where it began."""
-    metrics = metrics_of(record) or _judged(record)
+    metrics = metrics_of(record)
+    if not metrics:
+        raise CannotRun(_NO_METRIC)
     for one in metrics:
         if not math.isfinite(one.last):
             first = int(np.flatnonzero(np.isfinite(one.samples.values)).max(initial=-1)) + 1
@@ -192,7 +199,7 @@ def _has_learnt(metric: Metric, is_reweighted: bool) -> bool | None:
 @rule(order=40, explains={"trees_overfit"})
 def trees_learn_nothing(record: Record) -> Iterator[Finding]:
     """At its best, the model is no better than one that ignores its inputs."""
-    if record.stop < (_ROUNDS_TO_BEGIN if record.is_live else _FEWEST_ROUNDS):
+    if record.stop < (_ROUNDS_TO_BEGIN if record.is_live else FEWEST_ROUNDS):
         raise CannotRun(f"{counted(record.stop, 'round')} are too few to tell.")
     leaves = record.scalars(LEAVES).values if record.trial.has_tensor(LEAVES) else np.empty(0)
     if len(leaves) and leaves.max() <= 1 and not facts_of(record).earlier_rounds:
@@ -204,7 +211,10 @@ def trees_learn_nothing(record: Record) -> Iterator[Finding]:
             LEAVES,
         )
         return
-    metrics = _judged(record)
+    if not metrics_of(record) and (finding := _hardly_moves(record)):
+        yield finding
+        return
+    metrics = _judged(metrics_of(record))
     is_reweighted = facts_of(record).is_reweighted
     judged = [one for one in metrics if not one.data.is_training] or metrics
     verdicts = [_has_learnt(one, is_reweighted) for one in judged]
@@ -224,10 +234,33 @@ def trees_learn_nothing(record: Record) -> Iterator[Finding]:
     yield Finding(message, "It is still improving, slowly. Raise the learning rate." if is_slow else fix, 0, one.name)
 
 
+def _hardly_moves(record: Record) -> Finding | None:
+    """With no metric to judge by, the settings alone may show that the trees add next to nothing."""
+    settings = record.trial.metadata.get("trainer", {})
+    rate = settings.get("eta", settings.get("learning_rate"))
+    if record.is_live or facts_of(record).earlier_rounds or not isinstance(rate, int | float):
+        return None
+    if rate * record.stop >= _LEAST_PROGRESS:
+        return None
+    message = f"The model learns nothing: {record.stop:,} rounds at a learning rate of {rate:g} hardly move it."
+    return Finding(message, "Raise the learning rate. 0.05 to 0.3 is usual.", 0, "learning_rate")
+
+
+def _with_direction(metric: Metric, metrics: list[Metric]) -> Metric:
+    """Where a metric's name does not tell which way is better, the way that it goes on the training set does."""
+    name = metric.info.layer_type
+    trained = next((one for one in metrics if one.data.is_training and one.info.layer_type == name), None)
+    if metric.is_higher_better is not None or trained is None:
+        return metric
+    return replace(metric, data=replace(metric.data, higher_is_better={name: trained.last > trained.samples.values[0]}))
+
+
 @rule(order=50)
 def trees_overfit(record: Record) -> Iterator[Finding]:
     """A held-out metric was best at an earlier round, and has got clearly worse since."""
-    held_out = [one for one in _judged(record) if not one.data.is_training]
+    metrics = metrics_of(record)
+    judged = _judged([_with_direction(one, metrics) for one in metrics])
+    held_out = [one for one in judged if not one.data.is_training]
     if not held_out:
         raise CannotRun(_NO_SET)
     facts = facts_of(record)
@@ -243,7 +276,7 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
         return
     step = int(one.samples.steps[one.best_row])
     best_round = facts.earlier_rounds + step
-    training = next((each for each in metrics_of(record) if each.data.is_training), None)
+    training = next((each for each in metrics if each.data.is_training), None)
     meanwhile = ""
     if training is not None:
         meanwhile = f", while {training.name} went from {number(training.samples.at(step))} to {number(training.last)}"
@@ -262,7 +295,7 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
 def _overfit_severity(metric: Metric) -> Severity | None:
     """The loss since the best round must matter beside what is left to gain, and beside what training has gained."""
     steps = metric.samples.steps
-    if steps[-1] - steps[metric.best_row] < _FEWEST_ROUNDS:
+    if steps[-1] - steps[metric.best_row] < FEWEST_ROUNDS:
         return None
     values = metric.samples.values
     lost = min(abs(metric.last - metric.best), abs(float(np.median(values[-5:])) - metric.best))

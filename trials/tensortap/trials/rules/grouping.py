@@ -43,7 +43,9 @@ def run_built_in_rules(trial: Trial) -> tuple[list[Finding], dict[str, Outcome]]
 
 def checked_families(outcomes: Mapping[str, Outcome]) -> str:
     """How many rules of each family ran and found nothing."""
-    clean = Counter(_RULES[name].family for name, one in outcomes.items() if not (one.skipped or one.findings))
+    passed = [_RULES[name] for name, one in outcomes.items() if not (one.skipped or one.findings)]
+    is_boosted = TREE_RULES[0].name in outcomes
+    clean = Counter("the job" if is_boosted and rule not in TREE_RULES else rule.family for rule in passed)
     return joined([f"{counted(count, 'check')} of {family}" for family, count in clean.items()])
 
 

@@ -59,10 +59,12 @@ class TopFeaturesEvent(Event):
     Attributes:
         gains: Each one's share of the total gain.
         explained: The share of the target's variation that each explains alone, in `rows` sampled training rows.
+        explained_by_order: The share that the previous row's target explains, as in a time series.
     """
 
     type: ClassVar[str] = "top_features"
     gains: Mapping[str, float]
     explained: Mapping[str, float]
+    explained_by_order: float = 0.0
     rows: int
     has_classes: bool
