@@ -7,12 +7,13 @@ import os
 import subprocess
 import sysconfig
 import venv
+from collections.abc import Collection
 from pathlib import Path
 
 import pytest
 
-from tensortap.containers.interpreter import _FRAMEWORKS
 from tensortap.core.modes import ModeKeys
+from tensortap.injector.startup import ADAPTERS
 from tensortap.trials import create_trial
 from tests.support.cli import TENSORTAP, tensortap, write_script
 from tests.support.jobs import leftovers
@@ -20,6 +21,8 @@ from tests.support.jobs import leftovers
 pytestmark = pytest.mark.usefixtures("workspace")
 OUR_PACKAGES = Path(sysconfig.get_path("purelib"))
 SYSTEM_PATH = "/usr/bin:/bin"
+#: tensortap, and what it needs outside the training process.
+LAUNCHER = ("tensortap", "boto3", "botocore", "docker", "matplotlib", "pandas", "pathspec", "plotly", "rich", "typer")
 TRAIN = """
     import json, sys, torch
 
@@ -37,7 +40,7 @@ TRAIN = """
 WHERE = "import sys; print(sys.prefix, 'tensortap.injector.startup' in sys.modules, *sys.argv[1:])"
 
 
-def environment(folder: Path, left_out: tuple[str, ...], programs: dict[str, str]) -> Path:
+def environment(folder: Path, left_out: Collection[str], programs: dict[str, str]) -> Path:
     """A virtual environment with our packages, but for those whose names hold one of `left_out`."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
@@ -52,15 +55,16 @@ def environment(folder: Path, left_out: tuple[str, ...], programs: dict[str, str
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory) -> Path:
-    folder = environment(tmp_path_factory.mktemp("project"), ("tensortap",), {"torchrun": "torch.distributed.run"})
-    assert subprocess.run([folder / "bin/python", "-c", "import tensortap"], capture_output=True).returncode == 1
+    folder = environment(tmp_path_factory.mktemp("project"), LAUNCHER, {"torchrun": "torch.distributed.run"})
+    check = f"import importlib.util as u; print([name for name in {(*LAUNCHER, 'smdebug')} if u.find_spec(name)])"
+    assert subprocess.check_output([folder / "bin/python", "-c", check], text=True) == "[]\n"
     return folder
 
 
 @pytest.fixture(scope="module")
 def tool(tmp_path_factory) -> Path:
     """The command as `pipx install` leaves it: in an environment with no framework."""
-    folder = environment(tmp_path_factory.mktemp("tool"), _FRAMEWORKS, {"tensortap": "tensortap.sdk.cli"})
+    folder = environment(tmp_path_factory.mktemp("tool"), ADAPTERS, {"tensortap": "tensortap.sdk.cli"})
     return folder / "bin/tensortap"
 
 
@@ -94,6 +98,13 @@ def test_a_script_runs_in_the_environment_that_the_user_chose(project, is_named_
     variables = with_path(project / "bin", *([] if is_named_by_path else [ours]))
     result = tensortap("run", write_script("train.py", WHERE), program=program, env=variables)
     assert result.stdout == f"{ours.parent if is_named_by_path else project} True\n"
+
+
+def test_beside_any_framework_with_nothing_activated_a_script_runs_in_our_environment(tool) -> None:
+    write_script("site/jax/__init__.py", "")
+    variables = with_path(PYTHONPATH=os.path.abspath("site"))
+    result = tensortap("run", write_script("train.py", WHERE), program=tool, env=variables)
+    assert result.stdout == f"{tool.parents[1]} True\n"
 
 
 def test_the_kit_adds_no_other_package_and_keeps_the_users_sitecustomize(tmp_path) -> None:

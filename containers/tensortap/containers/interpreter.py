@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensortap.core.errors import ConfigError
+from tensortap.injector.startup import ADAPTERS
 
 SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz")
 #: As a command's first word, it stands for `python -m`.
 MODULE = "-m"
-_FRAMEWORKS = ("torch", "tensorflow", "keras", "mxnet", "xgboost", "lightgbm")
 
 
 def resolve_command(command: Sequence[str]) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ def _python_on_path() -> str | None:
 
 def _has_framework() -> bool:
     """Whether our environment can train. One that `pipx` or `uv tool` has made for us cannot."""
-    return any(importlib.util.find_spec(name) for name in _FRAMEWORKS)
+    return any(importlib.util.find_spec(name) for name in ADAPTERS)
 
 
 def _is_activated() -> bool:

@@ -47,14 +47,15 @@ def fingerprint() -> str:
 def installed_files() -> dict[str, Path]:
     """Maps each name in the wheel to its file. This follows the build settings in pyproject.toml."""
     if _EDITABLE:
-        start_up = _ROOT / "injector" / "tensortap.pth"
+        files = {f"tensortap/{path.name}": path for path in _ROOT.glob("*/tensortap/*.py")}
+        files["tensortap.pth"] = _ROOT / "injector" / "tensortap.pth"
         trees = {f"tensortap/{part.name}": part for part in _ROOT.glob("*/tensortap/*") if part.name == part.parts[-3]}
         trees |= {"_tensortap_compat": _ROOT / "compat", "tensortap/containers/dockerfiles": DOCKERFILES}
     else:
-        start_up = _ROOT / "tensortap.pth"
+        files = {"tensortap.pth": _ROOT / "tensortap.pth"}
         trees = {name: _ROOT / name for name in ("tensortap", "_tensortap_compat")}
-    files = {f"{name}/{path.relative_to(tree)}": path for name, tree in trees.items() for path in tree.rglob("*")}
-    files["tensortap.pth"] = start_up
+    for name, tree in trees.items():
+        files |= {f"{name}/{path.relative_to(tree).as_posix()}": path for path in tree.rglob("*")}
     return {name: path for name, path in files.items() if path.is_file() and "__pycache__" not in name}
 
 
