@@ -211,7 +211,8 @@ def _rate(optimizer: Any) -> Any:
 
 def _count(optimizer: Any) -> Any:
     """The variable that counts updates. Asking the oldest optimizers for `iterations` would create it."""
-    return vars(optimizer).get("_iterations")
+    own = vars(optimizer)
+    return own.get("_iterations", own.get("iterations"))  # the second in Keras 3.0 to 3.4
 
 
 def _settings(optimizer: Any) -> dict[str, Any]:
