@@ -23,7 +23,7 @@ from tests.faults.unreliable import unreliable
 from tests.support import wait_for
 from tests.support.cli import tensortap, write_script
 from tests.support.images import build_options, built_image, image_without_tensortap
-from tests.support.jobs import archive
+from tests.support.jobs import archive, trial_of
 from tests.support.platform import REGISTRY, ROLE
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -71,21 +71,21 @@ def test_a_job_of_one_host_with_checkpoints_on_another_s3_server(image_or_none, 
         estimator.logs()
     assert list(checkpoints.list("")) == ["earlier", "last"]
     assert json.loads(archive(estimator.model_data)["writable"]) == [not image_or_none] * 2
-    assert create_trial(estimator.latest_job_debugger_artifacts_path()).status == "completed"
+    assert trial_of(estimator).status == "completed"
 
 
 def test_settings_for_sagemaker_are_honoured_refused_or_named(moto_port, monkeypatch, capfd) -> None:
     """moto's S3 server keeps the key that an object was written under."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{moto_port}")
     client = boto3.session.Session().client("s3")
-    client.create_bucket(Bucket="encrypted")
+    client.create_bucket(Bucket="local-job")
     script = write_script("train.py", "")
     with pytest.raises(ConfigError, match="Pipe"):
         PyTorch(script, input_mode="Pipe").fit()
-    PyTorch(script, output_path="s3://encrypted", output_kms_key="key", volume_size=99, gpus=1).fit()
+    PyTorch(script, output_path="s3://local-job", output_kms_key="key", volume_size=99, gpus=1).fit()
     assert 'With instance_type="process", these have no effect: volume_size, gpus.\n' in capfd.readouterr().err
-    objects = open_store("s3://encrypted").list("")
-    assert {client.head_object(Bucket="encrypted", Key=key).get("SSEKMSKeyId") for key in objects} == {"key"}
+    objects = open_store("s3://local-job").list("")
+    assert {client.head_object(Bucket="local-job", Key=key).get("SSEKMSKeyId") for key in objects} == {"key"}
 
 
 @pytest.mark.docker
@@ -106,7 +106,7 @@ def test_tensorflow_on_two_hosts_is_one_trial_and_trains_as_without_it() -> None
         reports.append([json.loads(saved[name]) for name in ("report.json", "report.algo-2.json")])
     assert reports[0] == reports[1]
 
-    trial = create_trial(estimator.latest_job_debugger_artifacts_path())
+    trial = trial_of(estimator)
     assert (trial.status, trial.attempts, trial.workers()) == ("completed", 1, ["worker_0", "worker_1"])
     for rank, report in enumerate(reports[1]):
         cluster = {"worker": ["algo-1:8890", "algo-2:8890"]}

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from tests.support.cli import write_script
+from tests.support.platform import ROLE
 from tests.support.recording import record_sample
 
 SCRIPT = """
@@ -22,7 +24,10 @@ sys.modules.update(dict.fromkeys("fcntl termios tty pty pwd grp resource".split(
 import tensortap.sdk, tensortap.trials
 from tensortap.sdk.cli import main
 
-tensortap.sdk.PyTorch("train.py", instance_type="ml.m5.xlarge", image_uri="registry/image", role="r")
+options = {"instance_type": "ml.m5.xlarge", "image_uri": "registry/image", "source_dir": "src"}
+estimator = tensortap.sdk.PyTorch("train.py", role=sys.argv[1], output_path=sys.argv[2], **options)
+estimator.fit("src", wait=False)
+estimator.latest_training_job.stop()
 print(tensortap.trials.create_trial("trial").tensor("loss").value(1))
 for arguments in (["diagnose", "trial"], ["report", "trial", "--out", "report.html"], ["run", "train.py"]):
     sys.platform = "win32" if arguments[0] == "run" else sys.platform
@@ -34,10 +39,13 @@ for arguments in (["diagnose", "trial"], ["report", "trial", "--out", "report.ht
 """
 
 
-def test_reading_reports_and_estimators_need_nothing_that_windows_lacks(workspace):
+def test_reading_reports_and_sagemaker_jobs_need_nothing_that_windows_lacks(workspace, platform, s3_bucket):
+    write_script("src/train.py", "")
     record_sample(workspace / "trial")
-    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=300)
+    command = [sys.executable, "-c", SCRIPT, ROLE, s3_bucket]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
+    assert [job.stopping.is_set() for job in platform.jobs.values()] == [True]
     assert float(result.stdout.split("\n")[0].strip("[]")) == 0.5
     assert "</html>" in (workspace / "report.html").read_text()
     assert "On Windows, use it in WSL" in result.stderr

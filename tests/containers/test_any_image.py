@@ -16,7 +16,7 @@ from tensortap.trials import create_trial
 from tests.support import wait_for
 from tests.support.cli import tensortap, write_script
 from tests.support.images import built_image, image_without_tensortap
-from tests.support.jobs import leftovers, logged
+from tests.support.jobs import leftovers, logged, trial_of
 
 pytestmark = [pytest.mark.docker, pytest.mark.usefixtures("workspace")]
 TRAIN = """
@@ -108,5 +108,5 @@ def test_credentials_that_expire_are_renewed_in_the_container(workspace, s3_buck
     issue(known)
     estimator.latest_training_job.stop()
     estimator.latest_training_job.wait(logs=False)
-    assert create_trial(estimator.latest_job_debugger_artifacts_path()).status == "stopped"
+    assert trial_of(estimator).status == "stopped"
     assert leftovers(workspace) == []

@@ -9,7 +9,7 @@ import pytest
 
 from tensortap.containers.images.engine import EngineError
 from tensortap.core.errors import ConfigError
-from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, PyTorch, TensorFlow, TrainingInput
+from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, PyTorch, Rule, TensorFlow, TrainingInput
 from tensortap.sdk.backends import BACKENDS
 from tests.support.cli import tensortap, write_script
 from tests.support.jobs import leftovers
@@ -91,6 +91,14 @@ def test_sagemaker_arguments_that_ask_for_nothing_are_taken() -> None:
     assert estimator.latest_training_job is None
     with pytest.raises(ConfigError, match="Call fit"):
         estimator.latest_job_debugger_artifacts_path()
+
+
+def test_the_arguments_for_a_rules_own_instance_are_named(capfd) -> None:
+    source = write_script("checks.py", "def mine(trial): pass")
+    Rule.custom("mine", source=source)
+    Rule.custom("mine", "image", "ml.t3.medium", source=source)
+    said = "tensortap: The rule mine runs inside the job, so these have no effect: image_uri, instance_type.\n"
+    assert capfd.readouterr().err == said
 
 
 def test_a_row_in_the_table_is_all_that_selects_a_back_end(monkeypatch) -> None:

@@ -6,10 +6,9 @@ import pytest
 
 from tensortap.core.modes import ModeKeys
 from tensortap.sdk import DebuggerHookConfig, JobFailed, PyTorch, Rule, rule_configs
-from tensortap.trials import create_trial
 from tests.support.cli import write_script
 from tests.support.images import built_image, containers_of, image_without_tensortap
-from tests.support.jobs import AWKWARD, DDP_SCRIPT, PATIENT, TORCHRUN, archive, leftovers, reports_of_ranks
+from tests.support.jobs import AWKWARD, DDP_SCRIPT, PATIENT, TORCHRUN, archive, leftovers, reports_of_ranks, trial_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 TWO_WORKERS = {"torch_distributed": {"enabled": True, "processes_per_host": 2}}
@@ -21,10 +20,6 @@ BOTH_WORKERS = """
 
 def two_hosts(image: str, **options) -> PyTorch:
     return PyTorch(DDP_SCRIPT, image_uri=image, instance_count=2, distribution=TORCHRUN, max_run=150, **options)
-
-
-def trial_of(estimator):
-    return create_trial(estimator.latest_job_debugger_artifacts_path())
 
 
 def check_losses(estimator) -> None:

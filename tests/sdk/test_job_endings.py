@@ -18,12 +18,8 @@ from tensortap.trials import create_trial
 from tests.support import missing, wait_for
 from tests.support.cli import write_script
 from tests.support.images import containers_of
-from tests.support.jobs import PATIENT, archive, leftovers, logged
+from tests.support.jobs import PATIENT, archive, leftovers, logged, trial_of
 from tests.support.s3 import s3_server
-
-
-def trial_of(estimator):
-    return create_trial(estimator.latest_job_debugger_artifacts_path())
 
 
 def status_of(estimator) -> str:

@@ -11,6 +11,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import boto3
 import pytest
 
 from tensortap.core.errors import ConfigError, StoreError
@@ -18,7 +19,7 @@ from tensortap.core.stores import open_store
 from tensortap.sdk import DebuggerHookConfig, Estimator
 from tensortap.trials import create_trial
 from tests.support.cli import write_script
-from tests.support.jobs import archive, leftovers
+from tests.support.jobs import archive, leftovers, trial_of
 
 REPORT = """
     import glob, json, os, sys
@@ -91,7 +92,7 @@ def test_a_local_job_needs_nothing_from_aws(estimator_for, workspace, monkeypatc
     assert "to stdout\n" in log
     assert "to stderr\n" in log
     assert "Nothing captured" in log
-    assert create_trial(estimator.latest_job_debugger_artifacts_path()).status == "completed"
+    assert trial_of(estimator).status == "completed"
     assert Path("my data/deep/a.txt").read_text() == "A"
     assert leftovers(workspace) == []
 
@@ -127,6 +128,21 @@ def test_everything_can_be_on_s3_and_no_secret_is_stored(estimator_for, workspac
 
     with pytest.raises(ConfigError, match="Choose another job_name"):
         estimator.fit(job_name="first")
+
+
+@pytest.mark.parametrize("kind", ["keys", "profile"])
+def test_s3_is_reached_with_the_sessions_credentials(estimator_for, s3_bucket, monkeypatch, capfd, kind) -> None:
+    open_store(s3_bucket).put("one.csv", b"1")
+    keys = {name.lower(): os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    profile = "\n".join(["[team]", *(f"{name} = {key}" for name, key in keys.items())])
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.path.abspath(write_script("credentials", profile)))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    session = boto3.Session(**keys) if kind == "keys" else boto3.Session(profile_name="team")
+    estimator = estimator_for(REPORT, output_path=s3_bucket, sagemaker_session=session)
+    estimator.fit(f"{s3_bucket}/one.csv")
+    assert report_of(estimator)["channels"] == {"training": {"one.csv": "1"}}
+    assert trial_of(estimator).status == "completed"
+    assert "no AWS credentials" not in capfd.readouterr().err
 
 
 def test_a_bucket_that_cannot_be_written_stops_the_job_from_starting(estimator_for, workspace, s3_bucket) -> None:

@@ -12,7 +12,7 @@ from tensortap.sdk import CollectionConfig, DebuggerHookConfig, JobFailed, PyTor
 from tensortap.trials import create_trial, diagnose
 from tests.support import wait_for
 from tests.support.cli import tensortap, write_script
-from tests.support.jobs import SECRET, archive, leftovers
+from tests.support.jobs import SECRET, archive, leftovers, trial_of
 from tests.support.s3 import free_ports
 
 TRAIN = """
@@ -108,7 +108,7 @@ def test_a_rule_stops_the_job_and_posts_once(estimator_for, workspace, webhook) 
     estimator = estimator_for(TRAIN, hyperparameters={"bias": -9, "steps": 10_000}, rules=rules)
     estimator.fit(logs=False)
 
-    job, trial = estimator.latest_training_job, create_trial(estimator.latest_job_debugger_artifacts_path())
+    job, trial = estimator.latest_training_job, trial_of(estimator)
     assert (job.describe()["TrainingJobStatus"], trial.status) == ("Stopped", "stopped")
     assert "DeadRelu" in trial.status_reason
     assert archive(estimator.model_data) == {"checkpoint": b"saved"}
@@ -145,7 +145,7 @@ def test_rules_get_their_data_beside_the_users_collections(estimator_for, s3_buc
     assert problems == {"Overfit": "Error", "Heavy": "IssuesFound", "crashes": "Error"}
     assert "passes of evaluation" in details(estimator)["Overfit"]
     assert "ZeroDivisionError" in details(estimator)["crashes"]
-    trial = create_trial(estimator.latest_job_debugger_artifacts_path())
+    trial = trial_of(estimator)
     assert list(trial.tensor("gradient/Net_first.weight").values(ModeKeys.TRAIN)) == [0, 50]
 
     write_script("checks/rules.py", "raise SystemExit('diagnose must not run this')")

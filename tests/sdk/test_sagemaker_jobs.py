@@ -9,11 +9,10 @@ import pytest
 
 from tensortap.core.modes import ModeKeys
 from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, JobFailed, PyTorch, Rule, rule_configs
-from tensortap.trials import create_trial
 from tests.support import wait_for
 from tests.support.cli import write_script
 from tests.support.images import built_image, image_without_tensortap
-from tests.support.jobs import AWKWARD, DDP_SCRIPT, PATIENT, TORCHRUN, archive
+from tests.support.jobs import AWKWARD, DDP_SCRIPT, PATIENT, TORCHRUN, archive, trial_of
 from tests.support.platform import REGISTRY, ROLE
 
 pytestmark = pytest.mark.docker
@@ -41,10 +40,6 @@ def make(workspace, platform, s3_bucket):
     platform.image = image_without_tensortap()
     usual = {"image_uri": f"{REGISTRY}/mine:1", "role": ROLE, "instance_type": "ml.m5.xlarge", "output_path": s3_bucket}
     return lambda script, **options: PyTorch(script, **usual, **options)
-
-
-def trial_of(estimator):
-    return create_trial(estimator.latest_job_debugger_artifacts_path())
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["our image with train", "an image without tensortap"])

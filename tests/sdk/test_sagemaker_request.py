@@ -13,6 +13,7 @@ import threading
 import boto3
 import pytest
 
+from tensortap.containers.contract.sagemaker import stop_this_job
 from tensortap.containers.supervisor.rules.webhook_variables import with_webhooks
 from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError, TensortapError, TrialNotFound
@@ -33,6 +34,7 @@ from tensortap.trials import create_trial
 from tests.support.cli import write_script
 from tests.support.jobs import TORCHRUN, archive, leftovers
 from tests.support.platform import ACCOUNT, REGISTRY, ROLE
+from tests.support.recording import record_sample
 
 IMAGE = f"{REGISTRY}/mine:1"
 
@@ -196,6 +198,33 @@ def test_missing_aws_settings_are_named(make, monkeypatch, lacking, message) -> 
     monkeypatch.delenv(lacking)
     with pytest.raises(ConfigError, match=message):
         make().fit()
+
+
+def test_the_launcher_takes_aws_region_too(make, platform, monkeypatch) -> None:
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    make().fit(wait=False)
+    assert platform.request["HyperParameters"]["sagemaker_region"] == '"eu-west-1"'
+
+
+def test_a_host_says_nothing_if_another_has_stopped_the_job_first(make, platform, monkeypatch, capsys) -> None:
+    job, theirs = started(make(), platform)
+    monkeypatch.setenv("TRAINING_JOB_ARN", job.describe()["TrainingJobArn"])
+    capsys.readouterr()
+    for _host in range(2):
+        stop_this_job()
+    assert (theirs.stopping.is_set(), platform.calls["StopTrainingJob"], capsys.readouterr().err) == (True, 2, "")
+
+
+def test_the_trial_is_read_with_the_sessions_credentials(make, platform, monkeypatch) -> None:
+    session = boto3.Session(os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"])
+    estimator = make(sagemaker_session=session)
+    started(estimator, platform)
+    record_sample(path := estimator.latest_job_debugger_artifacts_path())
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    assert create_trial(path).status == "completed"
+    with pytest.raises(TensortapError, match="no AWS credentials"):
+        create_trial(f"{path}-of-another-job")
 
 
 def test_a_refused_job_can_be_tried_again_and_a_running_one_keeps_its_code(make, platform, s3_bucket) -> None:

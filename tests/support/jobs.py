@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 from tensortap.core.stores import open_store
+from tensortap.trials import Trial, create_trial
 
 SECRET = "hunter2hunter2"
 DDP_SCRIPT = Path(__file__).with_name("ddp_script.py")
@@ -30,6 +31,10 @@ PATIENT = """
     print("ready", flush=True)
     time.sleep(200)
 """
+
+
+def trial_of(estimator) -> Trial:
+    return create_trial(estimator.latest_job_debugger_artifacts_path())
 
 
 def archive(model_data: str, name: str = "model.tar.gz") -> dict[str, bytes]:

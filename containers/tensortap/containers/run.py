@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tensortap.containers.messages import say
 from tensortap.containers.supervisor.child import Command
 from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
-from tensortap.containers.supervisor.signals import STOPPING, caught_signals
+from tensortap.containers.supervisor.signals import caught_signals, has_stop_signal
 from tensortap.containers.supervisor.supervisor import Supervisor, script_variables
 from tensortap.core.config import parse_config
 from tensortap.core.errors import StoreError, TensortapError
@@ -75,10 +76,7 @@ def supervise(plan: RunPlan) -> RunResult:
     secrets = Secrets(os.environ, parse_config(plan.document).options.keep_arguments)
     secrets.add_command(arguments)
     with caught_signals() as signals, tempfile.TemporaryDirectory(prefix="tensortap-") as scratch:
-
-        def is_interrupted() -> bool:
-            return not STOPPING.isdisjoint(tuple(signals))
-
+        is_interrupted = partial(has_stop_signal, signals)
         command = Command(_name(plan.command, hosts), arguments, _variables(arguments[0], plan.kit))
         recording = _start_recording(plan, hosts)
         if len(arguments) > len(plan.command) and _is_python(arguments[0]) and arguments[0] != sys.executable:

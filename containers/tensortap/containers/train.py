@@ -27,20 +27,27 @@ from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
 from tensortap.containers.supervisor.rules.checking import checked_rules
 from tensortap.containers.supervisor.rules.webhook_variables import with_webhooks
-from tensortap.containers.supervisor.signals import GRACE_VARIABLE, STOPPING, Signals, caught_signals, grace_seconds
+from tensortap.containers.supervisor.signals import (
+    GRACE_VARIABLE,
+    Signals,
+    caught_signals,
+    grace_seconds,
+    has_stop_signal,
+)
 from tensortap.containers.supervisor.supervisor import JobOutcome, Supervisor, script_variables, time_limit
 from tensortap.core import environment
+from tensortap.core.aws import is_on_sagemaker
 from tensortap.core.config import parse_config, read_document
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.secrets import Secrets
 
 
 def main(command: Sequence[str] = ()) -> int:
-    if sagemaker.is_on_sagemaker():
+    if is_on_sagemaker():
         os.environ.setdefault(GRACE_VARIABLE, str(sagemaker.GRACE_SECONDS))
     with caught_signals() as signals, relay.connect_loopback():
         outcome = train(Layout(), signals, {}, command)
-        if outcome.by_watch and sagemaker.is_on_sagemaker():
+        if outcome.by_watch and is_on_sagemaker():
             sagemaker.stop_this_job()
     # A platform takes any other code for a failure, and cannot know that the job stopped itself.
     return 0 if outcome.by_watch else outcome.exit_code
@@ -95,10 +102,10 @@ def _run(
 ) -> JobOutcome:
     job_name = given.text(names.JOB_NAME) or os.environ.get("TRAINING_JOB_NAME", "")
     hosts = Hosts.of(layout)
-    if sagemaker.is_on_sagemaker() and launchers.replaces_image_entry_point(command):
+    if is_on_sagemaker() and launchers.replaces_image_entry_point(command):
         instance_type = (layout.read_config(RESOURCES) or {}).get("current_instance_type", "")
         base = {**instance.nccl_variables(instance_type, hosts), **base, **instance.hostname_variables(hosts, scratch)}
-        instance.await_hosts(hosts, give_up=lambda: not STOPPING.isdisjoint(tuple(signals)))
+        instance.await_hosts(hosts, give_up=lambda: has_stop_signal(signals))
     if launcher := launchers.launcher_arguments(command):
         commands = [Command(given.text(names.PROGRAM) or "The script", launcher, base, batch=True)]
     else:

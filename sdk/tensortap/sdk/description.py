@@ -63,7 +63,7 @@ def platform_members(
         TrainingJobArn=f"local:{plan.name}",
         SecondaryStatus=stage,
         SecondaryStatusTransitions=transitions,
-        OutputDataConfig={"S3OutputPath": plan.output.removesuffix(f"/{plan.name}/output")},
+        OutputDataConfig={"S3OutputPath": plan.root_of(plan.output)},
         DebugHookConfig=debug_hook_config(plan),
         FinalMetricDataList=metrics.final_values(ended is not None) or None,
         LastModifiedTime=ended or created,
@@ -76,4 +76,4 @@ def debug_hook_config(plan: JobPlan) -> dict[str, Any] | None:
     if not plan.trial:
         return None
     settings = {key: (plan.debug or {}).get(key) for key in ("HookParameters", "CollectionConfigurations")}
-    return without_none(S3OutputPath=plan.trial.removesuffix(f"/{plan.name}/debug-output"), **settings)
+    return without_none(S3OutputPath=plan.root_of(plan.trial), **settings)

@@ -83,6 +83,18 @@ class JobPlan:
         return f"{self.output}/model.tar.gz"
 
     @property
+    def s3_paths(self) -> list[str]:
+        """All that the job reads or writes on S3."""
+        others = [path for rule in self.rules for path in rule.other_trials]
+        inputs = [self.source, *self.dependencies, *self.channels.values(), *others]
+        paths = [*inputs, self.output, self.trial, self.checkpoints, self.tensorboard]
+        return [path for path in paths if path and is_s3(path)]
+
+    def root_of(self, path: str | None) -> str:
+        """The path as the user gave it, for `output`, `trial` or `tensorboard`. Each of those is ROOT/JOB/FOLDER."""
+        return str(path).rpartition(f"/{self.name}/")[0]
+
+    @property
     def rules(self) -> tuple[RuleSpec, ...]:
         return rules_of(self.debug or {})
 
@@ -138,7 +150,7 @@ def plan_source(entry_point: Location | None, source_dir: Location | None) -> tu
         program = os.path.relpath(os.path.join(source, program), source)
         if program.split(os.sep)[0] == os.pardir or not os.path.isfile(os.path.join(source, program)):
             raise ConfigError(f"{source} has no file {os.fspath(entry_point)!r}. Give entry_point from source_dir on.")
-    return source, program
+    return source, program.replace(os.sep, "/")
 
 
 def commit_hyperparameters(source: str | None) -> dict[str, Any]:

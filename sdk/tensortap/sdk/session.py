@@ -37,9 +37,13 @@ class Session:
     @property
     def boto_session(self) -> Any:
         """The boto3 session that was given, or else one with the user's defaults as they are now."""
-        import boto3
+        from tensortap.core.stores.s3 import default_session
 
-        return self._boto_session or boto3.session.Session()
+        return self._boto_session or default_session()
+
+    @property
+    def has_default_settings(self) -> bool:
+        return self._boto_session is None
 
     @property
     def boto_region_name(self) -> str | None:

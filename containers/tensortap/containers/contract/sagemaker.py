@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 
 from tensortap.containers.messages import say
-from tensortap.core.aws import is_on_sagemaker as is_on_sagemaker
 from tensortap.core.aws import job_region
 from tensortap.core.stores.libraries import find_boto3
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from tensortap.containers.contract.archives import extract
 from tensortap.containers.messages import say
+from tensortap.core import launched
 from tensortap.core.errors import ConfigError
 from tensortap.core.stores import FolderStore, is_s3, open_store, split_s3
 from tensortap.core.stores.folder import write_all
@@ -27,7 +28,7 @@ def download(uri: str, folder: Path) -> list[Path]:
         from tensortap.core.stores.s3 import S3Store  # `open_store` has found boto3
 
         parent, _, start = key.rpartition("/")
-        store = S3Store(bucket, parent)
+        store = S3Store(bucket, parent, session=launched.session_for(uri))
         objects = store.list_starting(start)
     if not objects:
         raise ConfigError(f"There is nothing at {uri}. Check the path.")

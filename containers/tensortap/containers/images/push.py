@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 from docker.utils import parse_repository_tag
 
 from tensortap.containers.images.engine import EngineError, connect
+from tensortap.core.stores.s3 import default_session
 
 #: An image in ECR. The groups are its registry, that registry's account and region, and its repository.
 ECR_IMAGE = re.compile(r"((\d{12})\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?)/([^:@]+).*")
@@ -37,7 +37,7 @@ class PushTarget:
                 ) from None
 
     def _log_in_to_ecr(self, named: re.Match[str] | None) -> None:
-        ecr = boto3.session.Session().client("ecr", named[3] if named else None)
+        ecr = default_session().client("ecr", named[3] if named else None)
         (access,) = ecr.get_authorization_token()["authorizationData"]
         user, _, password = base64.b64decode(access["authorizationToken"]).decode().partition(":")
         self._login = {"username": user, "password": password}

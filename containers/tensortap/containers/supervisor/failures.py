@@ -6,7 +6,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from tensortap.core.peers import is_lost_peer as is_lost_peer
+from tensortap.core.peers import is_lost_peer
 
 _DETAIL_CHARACTERS = 8000
 _LAST_LINES = 20

@@ -13,7 +13,6 @@ from typing import Any
 from tensortap.containers.cluster import OtherHosts, wait_until
 from tensortap.containers.contract.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
-from tensortap.containers.supervisor.failures import is_lost_peer
 from tensortap.core import environment
 from tensortap.core.config import parse_config
 from tensortap.core.config.parser import RULE_COLLECTIONS
@@ -21,6 +20,7 @@ from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import StoreError, TensortapError
 from tensortap.core.format import keys
 from tensortap.core.format.markers import Markers, read_marker
+from tensortap.core.peers import is_lost_peer
 from tensortap.core.stores import FolderStore, Store, open_store
 from tensortap.core.upload import Uploader
 

@@ -40,6 +40,11 @@ def caught_signals() -> Iterator[Signals]:
             signal.signal(number, handler)
 
 
+def has_stop_signal(signals: Signals) -> bool:
+    """Looks at a copy, since a signal may arrive meanwhile."""
+    return not STOPPING.isdisjoint(tuple(signals))
+
+
 def grace_seconds() -> float:
     """The time that a script may take to end after SIGTERM. The default is SageMaker's."""
     return seconds_from(os.environ, GRACE_VARIABLE, 120)

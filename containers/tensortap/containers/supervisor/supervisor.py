@@ -20,7 +20,14 @@ from tensortap.containers.supervisor.hangs import HangReporter
 from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
 from tensortap.containers.supervisor.rules.webhook_variables import is_webhook_variable
-from tensortap.containers.supervisor.signals import STOPPING, Signals, describe_exit, grace_seconds, signal_name
+from tensortap.containers.supervisor.signals import (
+    STOPPING,
+    Signals,
+    describe_exit,
+    grace_seconds,
+    has_stop_signal,
+    signal_name,
+)
 from tensortap.core import environment, machine
 from tensortap.core.errors import ConfigError
 from tensortap.core.secrets import Secrets
@@ -128,7 +135,7 @@ class Supervisor:
         return outcome
 
     def _got_stop_signal(self) -> bool:
-        return not STOPPING.isdisjoint(tuple(self._signals))
+        return has_stop_signal(self._signals)
 
     def _while_waiting(self) -> bool:
         if self._recording:

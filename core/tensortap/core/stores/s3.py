@@ -23,7 +23,7 @@ from botocore.exceptions import (
     ResponseStreamingError,
 )
 
-from tensortap.core import environment
+from tensortap.core import environment, launched
 from tensortap.core.aws import region_from_environment
 from tensortap.core.errors import ObjectMissing, StoreError
 
@@ -80,7 +80,7 @@ class S3Store:
             max_pool_connections=32,
             retries={"mode": "standard", "total_max_attempts": _ATTEMPTS if self._retries else 1},
         )
-        session = self._session or boto3.session.Session(region_name=region_from_environment())
+        session = self._session or launched.session_for(self.location) or default_session()
         client = session.client("s3", config=config)
         if _sends_unwanted_checksums(client):
             return session.client("s3", config=config.merge(Config(request_checksum_calculation="when_required")))
@@ -182,6 +182,11 @@ class S3Store:
     def delete(self, key: str) -> None:
         with self._explained("delete", key):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+
+def default_session() -> boto3.Session:
+    """The user's AWS settings as they are now, with the region that AWS's own services set."""
+    return boto3.session.Session(region_name=region_from_environment())
 
 
 def _sends_unwanted_checksums(client: S3Client) -> bool:

@@ -25,6 +25,7 @@ from tensortap.core.errors import ConfigError, StoreError
 from tensortap.core.format import keys
 from tensortap.core.stores import open_store
 from tensortap.sdk.backends.cloud import CloudSettings
+from tensortap.sdk.backends.identity import with_session
 from tensortap.sdk.backends.runner import LOG, JobResult, layout_of
 from tensortap.sdk.backends.staging import encryption, stage
 from tensortap.sdk.description import LogMetrics, platform_members
@@ -40,7 +41,7 @@ _POLL_SECONDS = 0.1
 _HONOURED = ("enable_network_isolation", "input_mode", "metric_definitions", "output_kms_key")
 
 
-def start(plan: JobPlan, runner_module: str) -> TrainingJob:
+def start(plan: JobPlan, runner_module: str, session: Any) -> TrainingJob:
     if sys.platform == "win32":
         raise ConfigError("A job on this machine needs Linux or macOS. On Windows, use WSL, or run it on SageMaker.")
     grace_seconds()
@@ -49,12 +50,15 @@ def start(plan: JobPlan, runner_module: str) -> TrainingJob:
     for place in filter(None, (plan.output, plan.trial, plan.tensorboard)):
         if open_store(place).list(""):
             raise ConfigError(f"{place} already holds the results of a job. Choose another job_name.")
+    variables = {**script_variables(), **encryption(plan)}
+    if plan.s3_paths:
+        variables = with_session(variables, session)
     folder = Path(tempfile.mkdtemp(prefix="tensortap-job-")).resolve()
     try:
         stage(plan, layout_of(folder))
         for place in filter(None, (plan.output, plan.trial, plan.tensorboard)):
             _check_writable(place, plan.cloud.get("output_kms_key"))
-        job = _LocalJob(plan, runner_module, folder)
+        job = _LocalJob(plan, runner_module, folder, variables)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -89,7 +93,7 @@ def _check_writable(place: str, kms_key: str | None) -> None:
 
 
 class _LocalJob(TrainingJob):
-    def __init__(self, plan: JobPlan, runner_module: str, folder: Path) -> None:
+    def __init__(self, plan: JobPlan, runner_module: str, folder: Path, variables: dict[str, str]) -> None:
         super().__init__(plan)
         self._folder = folder
         self._created = datetime.now(timezone.utc)
@@ -113,7 +117,7 @@ class _LocalJob(TrainingJob):
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd=folder,
-            env={**script_variables(), **encryption(plan)},
+            env=variables,
             start_new_session=True,
         )
         threading.Thread(target=self._listen, name=f"tensortap-{plan.name}", daemon=True).start()

@@ -27,7 +27,7 @@ class ProcessBackend(Backend):
             )
 
     def start(self, plan: JobPlan) -> TrainingJob:
-        return local.start(plan, __name__)
+        return local.start(plan, __name__, self.session)
 
 
 def _execute(plan: JobPlan, layout: Layout, signals: Signals) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensortap.containers.messages import say
 from tensortap.core.config import RuleSpec
 from tensortap.core.config.rules import parse_rules, rule_entry
 from tensortap.core.errors import ConfigError
@@ -16,12 +17,15 @@ from tensortap.sdk.debugger.configs import CollectionConfig, collection_entries
 from tensortap.sdk.debugger.official_objects import is_official, rule_arguments
 from tensortap.sdk.plan import Location
 
+#: SageMaker runs each rule on an instance of its own, which these arguments describe.
+_UNUSED = ("image_uri", "instance_type", "volume_size_in_gb", "container_local_output_path", "s3_output_path")
+
 
 @dataclass(frozen=True)
 class Rule:
     """Make one with `Rule.sagemaker`, `Rule.diagnosis` or `Rule.custom`. docs/rules.md has the rules.
 
-    They take SageMaker's arguments for a rule's own container and output, and ignore them, as there is neither.
+    They take SageMaker's arguments for a rule's own container and output, and say that those have no effect.
     """
 
     spec: RuleSpec
@@ -48,6 +52,7 @@ class Rule:
         base = base_config["DebugRuleConfiguration"]
         given = {**base.get("RuleParameters", {}), **_parameters(rule_parameters)}
         name = name or base["RuleConfigurationName"]
+        _say_unused(name, locals())
         return cls(_built_in(_spec(name, given, None, other_trials_s3_input_paths, collections_to_save, actions)))
 
     @classmethod
@@ -76,6 +81,7 @@ class Rule:
 
         if not isinstance(source, str | os.PathLike):
             raise ConfigError(f"The rule {name!r} has no source. Give source= the Python file that defines it.")
+        _say_unused(name, locals())
         given = {"rule_to_invoke": name, **_parameters(rule_parameters)}
         given["rule_to_invoke"] = rule_to_invoke or given["rule_to_invoke"]
         spec = _spec(name, given, os.path.abspath(source), other_trials_s3_input_paths, collections_to_save, actions)
@@ -85,7 +91,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class ProfilerRule:
-    """A rule on the profile. As for `Rule`, the arguments for a rule's own container and output are ignored."""
+    """A rule on the profile. As for `Rule`, the arguments for a rule's own container and output have no effect."""
 
     spec: RuleSpec
 
@@ -108,8 +114,10 @@ class ProfilerRule:
         """A built-in profiler rule, as in `ProfilerRule.sagemaker(rule_configs.ProfilerReport())`."""
         if not hasattr(base_config, "rule_parameters"):
             raise ConfigError("ProfilerRule.sagemaker takes an object such as rule_configs.ProfilerReport().")
+        name = name or base_config.rule_name
+        _say_unused(name, locals())
         given = _parameters(base_config.rule_parameters)
-        return cls(_built_in(_spec(name or base_config.rule_name, given, None, None, None, actions)))
+        return cls(_built_in(_spec(name, given, None, None, None, actions)))
 
     @classmethod
     def custom(
@@ -125,9 +133,9 @@ class ProfilerRule:
         rule_parameters: Mapping[str, Any] | None = None,
     ) -> ProfilerRule:
         """The same as `Rule.custom`: any rule can read the profile."""
-        return cls(
-            Rule.custom(name, source=source, rule_to_invoke=rule_to_invoke, rule_parameters=rule_parameters).spec
-        )
+        _say_unused(name, locals())
+        rule = Rule.custom(name, source=source, rule_to_invoke=rule_to_invoke, rule_parameters=rule_parameters)
+        return cls(rule.spec)
 
 
 def rule_entries(rules: Sequence[Rule | ProfilerRule]) -> list[dict[str, Any]]:
@@ -143,6 +151,11 @@ def _as_ours(rule: Any) -> Any:
         return rule
     arguments = rule_arguments(rule)
     return Rule.custom(**arguments) if "source" in arguments else Rule.sagemaker(**arguments)
+
+
+def _say_unused(name: str, arguments: Mapping[str, Any]) -> None:
+    if unused := [argument for argument in _UNUSED if arguments.get(argument)]:
+        say(f"The rule {name} runs inside the job, so these have no effect: {', '.join(unused)}.")
 
 
 def _built_in(spec: RuleSpec) -> RuleSpec:

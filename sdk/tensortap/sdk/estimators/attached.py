@@ -20,9 +20,8 @@ def attributes_of(plan: JobPlan) -> dict[str, Any]:
         CollectionConfig(entry["CollectionName"], entry.get("CollectionParameters"))
         for entry in debug.get("CollectionConfigurations") or ()
     ]
-    runs = str(plan.trial).removesuffix(f"/{plan.name}/debug-output")
-    hook = DebuggerHookConfig(runs, plan.container_trial, debug.get("HookParameters"), collections)
-    boards = str(plan.tensorboard).removesuffix(f"/{plan.name}/tensorboard-output")
+    hook = DebuggerHookConfig(plan.root_of(plan.trial), plan.container_trial, debug.get("HookParameters"), collections)
+    board = TensorBoardOutputConfig(plan.root_of(plan.tensorboard), plan.container_tensorboard)
     return {
         **plan.cloud,
         "instance_type": plan.instance_type,
@@ -32,10 +31,10 @@ def attributes_of(plan: JobPlan) -> dict[str, Any]:
         "_hyperparameters": given.user,
         "arguments": list(given.all.get(names.ARGUMENTS, ())),
         "environment": plan.environment,
-        "output_path": plan.output.removesuffix(f"/{plan.name}/output"),
+        "output_path": plan.root_of(plan.output),
         "max_run": plan.max_run,
         "debugger_hook_config": hook if plan.trial else False,
-        "tensorboard_output_config": plan.tensorboard and TensorBoardOutputConfig(boards, plan.container_tensorboard),
+        "tensorboard_output_config": board if plan.tensorboard else None,
         "rules": [Rule(spec) for spec in plan.rules],
         "distribution": _distribution(given),
         "checkpoint_s3_uri": plan.checkpoints,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, NoReturn
@@ -13,6 +14,7 @@ from tensortap.core.printed_metrics import DEFINITIONS, MetricPatterns
 from tensortap.sdk.backends import Backend, JobSettings, find_backend, find_job
 from tensortap.sdk.backends.cloud import ISOLATION_REASON, CloudSettings
 from tensortap.sdk.backends.docker.resources import parse_gpus, parse_shm_size
+from tensortap.sdk.backends.identity import use_session_for
 from tensortap.sdk.debugger.configs import (
     DebuggerHookConfig,
     TensorBoardOutputConfig,
@@ -155,6 +157,7 @@ class Estimator:
         """An estimator whose latest job is one on SageMaker, running or not. It returns at once; `logs()` waits."""
         sagemaker_session = checked_session(sagemaker_session)
         job = find_job(training_job_name, sagemaker_session)
+        use_session_for(job._plan.s3_paths, sagemaker_session)
         # What SageMaker took is not ours to refuse, so the settings are checked only if it is fitted again.
         estimator = cls(entry_point="attached", image_uri=job._plan.image, instance_type="process")
         estimator.sagemaker_session = sagemaker_session
@@ -187,7 +190,9 @@ class Estimator:
             )
         if experiment_config:
             plan = replace(plan, cloud={**plan.cloud, "experiment_config": experiment_config})
-        job = self._backend().start(plan)
+        backend = self._backend()
+        use_session_for(plan.s3_paths, backend.session)
+        job = backend.start(plan)
         self._started(job)
         if wait:
             _wait_for_verdict(job, logs)
@@ -284,7 +289,7 @@ class Estimator:
             locate(board.s3_output_path)
             inside["TensorBoard's container_local_output_path"] = board.container_local_output_path
         for name, path in (inside | {"container_local_output_path": hook and hook.container_local_output_path}).items():
-            if path and backend.uses_image and not os.path.isabs(path):
+            if path and backend.uses_image and not posixpath.isabs(path):
                 raise ConfigError(f"{name} is {path!r}. Give an absolute path.")
         if self.checkpoint_local_path and not self.checkpoint_s3_uri:
             raise ConfigError("checkpoint_local_path needs a checkpoint_s3_uri. Name where the checkpoints are kept.")

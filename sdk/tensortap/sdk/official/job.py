@@ -23,6 +23,7 @@ from tensortap.core.config.rules import rules_of
 from tensortap.core.errors import ConfigError, TensortapError
 from tensortap.core.format import keys
 from tensortap.core.stores import is_s3, open_store
+from tensortap.sdk.backends.identity import use_session_for
 from tensortap.sdk.backends.sagemaker.images import check_python
 from tensortap.sdk.backends.sagemaker.request import CONFIG_IN_JOB, KIT, KIT_COMMAND
 from tensortap.sdk.debugger.config_files import config_files
@@ -76,6 +77,8 @@ class OfficialJob:
         command = launch.entry_point or [TOOLKIT] * launch.has_script
         self.entry_point = [*KIT_COMMAND, "train", *command] if command else None
         self._check()
+        if is_s3(root):
+            use_session_for([root], launch.session)
         self._platform: Platform = (
             LocalMode(self.trial) if launch.local else SageMaker(launch.session, launch.name, root)
         )

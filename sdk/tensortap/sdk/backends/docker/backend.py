@@ -28,7 +28,7 @@ class DockerBackend(Backend):
     def start(self, plan: JobPlan) -> TrainingJob:
         gpus = "all" if plan.gpus is None and plan.instance_type == "local_gpu" else plan.gpus
         plan = dataclasses.replace(plan, gpus=gpus)
-        return local.start(dataclasses.replace(plan, image=_ready_image(plan)), __name__)
+        return local.start(dataclasses.replace(plan, image=_ready_image(plan)), __name__, self.session)
 
 
 def _ready_image(plan: JobPlan) -> str:

@@ -80,7 +80,7 @@ def create_request(plan: JobPlan, places: S3Inputs, region: str) -> dict[str, An
     }
     vpc = {"Subnets": cloud.subnets, "SecurityGroupIds": cloud.security_group_ids}
     checkpoints = {"S3Uri": plan.checkpoints, "LocalPath": plan.container_checkpoints}
-    board = str(plan.tensorboard).removesuffix(f"/{plan.name}/tensorboard-output")
+    board = {"S3OutputPath": plan.root_of(plan.tensorboard), "LocalPath": plan.container_tensorboard}
     return without_none(
         TrainingJobName=plan.name,
         RoleArn=cloud.role,
@@ -96,7 +96,7 @@ def create_request(plan: JobPlan, places: S3Inputs, region: str) -> dict[str, An
         Environment={**without_none(**variables), **plan.environment} or None,
         InputDataConfig=channels or None,
         OutputDataConfig=without_none(
-            S3OutputPath=plan.output.removesuffix(f"/{plan.name}/output"),
+            S3OutputPath=plan.root_of(plan.output),
             KmsKeyId=cloud.output_kms_key,
             CompressionType="NONE" if cloud.disable_output_compression else None,
         ),
@@ -117,7 +117,7 @@ def create_request(plan: JobPlan, places: S3Inputs, region: str) -> dict[str, An
         VpcConfig=vpc if cloud.subnets else None,
         EnableInterContainerTrafficEncryption=cloud.encrypt_inter_container_traffic or None,
         EnableManagedSpotTraining=cloud.use_spot_instances or None,
-        TensorBoardOutputConfig=plan.tensorboard and {"S3OutputPath": board, "LocalPath": plan.container_tensorboard},
+        TensorBoardOutputConfig=board if plan.tensorboard else None,
         CheckpointConfig=without_none(**checkpoints) if plan.checkpoints else None,
         **wrapped,
     )
