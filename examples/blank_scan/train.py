@@ -1,4 +1,4 @@
-"""Trains a classifier on digits, and its loss turns to NaN. docs/story.md finds out why."""
+"""Trains a classifier on digits, and its loss turns to NaN. docs/nan.md finds out why."""
 
 import argparse
 

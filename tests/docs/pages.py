@@ -24,6 +24,7 @@ def _shell(command):
 @dataclass(frozen=True)
 class Page:
     """Attributes:
+    section: The heading of the one section to run. By default, the whole page is run.
     before, after: Python that sets up what the page takes for granted, and that checks what it has left.
     instead: Text of the examples, with what stands in for it here.
     left_out: The beginnings of commands or examples that are not run, each with the reason.
@@ -34,9 +35,14 @@ class Page:
     after: str = ""
     instead: dict[str, str] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
+    section: str = ""
+
+    def text(self) -> str:
+        whole = (REPOSITORY / self.path).read_text()
+        return whole.split(f"\n## {self.section}\n")[1].split("\n## ")[0] if self.section else whole
 
     def blocks(self) -> list[tuple[str, str]]:
-        return _BLOCK.findall((REPOSITORY / self.path).read_text())
+        return _BLOCK.findall(self.text())
 
     def examples(self) -> list[tuple[str, str]]:
         """Each command is an example of its own. Files come first, since a page may show one after its use."""
@@ -60,7 +66,6 @@ class Page:
 
     def assert_shown_output(self, printed: str) -> None:
         """Each line of a `text` block was printed, wrapped or not. `...` stands for anything."""
-        printed = printed.replace("tensortap:", "")
         for language, text in self.examples():
             for line in text.splitlines() if language == "text" and self.is_run(text) else ():
                 assert is_printed(line, printed), f"{self.path} shows {line!r}, but this was printed: {printed}"
@@ -68,8 +73,12 @@ class Page:
 
 def is_printed(line: str, printed: str) -> bool:
     """The examples are seeded, but another processor may round a decimal's last digit the other way."""
-    parts = _ELLIPSIS_OR_DECIMAL.split(" ".join(line.split()))
-    return bool(re.search("".join(map(_pattern, parts)), " ".join(printed.split())))
+    parts = _ELLIPSIS_OR_DECIMAL.split(_unwrapped(line))
+    return bool(re.search("".join(map(_pattern, parts)), _unwrapped(printed)))
+
+
+def _unwrapped(text: str) -> str:
+    return " ".join(text.replace("tensortap:", "").split())
 
 
 def _pattern(part: str) -> str:
@@ -94,8 +103,6 @@ def _step(language: str, text: str) -> str:
         "python": text,
         "sh": f"_shell({text!r})",
         "json": f"_pathlib.Path('c.json').write_text({text!r}); _shell('tensortap run --config c.json train.py')",
-        "sql": f"import duckdb; assert duckdb.sql({text!r}).fetchall()",
-        "dockerfile": f"_pathlib.Path('Dockerfile').write_text({text!r})",
         "text": "",
         "": "",
     }[language]

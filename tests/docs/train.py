@@ -1,7 +1,5 @@
 """The reader's own train.py, which the pages take for granted. It also gives them a model and a loader."""
 
-import os
-
 import torch
 from torch import nn
 
@@ -29,7 +27,5 @@ def step(x, y):
 
 
 if __name__ == "__main__":
-    if "WITH_A_NAN" in os.environ:
-        inputs[100, 0] = torch.nan
     for batch in loader:
         step(*batch)

@@ -58,7 +58,7 @@ def launch_all(version, monkeypatch, folder):
         platform.restarts_spot_jobs = True
 
         instead = {"s3://bucket": BUCKET, '"src"': "SOURCE"}
-        page = Page("docs/sagemaker-sdk.md", instead=instead, left_out={"pip ": "The Makefile installs it."})
+        page = Page("docs/sagemaker.md", instead=instead, section="Keep AWS's SDK")
         (folder / "page.py").write_text(page.program())
 
         # An engine that is running for the first time does not list its bridge's gateway.

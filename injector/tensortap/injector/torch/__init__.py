@@ -1,4 +1,4 @@
-"""The PyTorch adapter. docs/pytorch.md says what it captures; `entry` shows where it listens."""
+"""The PyTorch adapter. docs/frameworks.md says what it captures; `entry` shows where it listens."""
 
 from tensortap.injector.torch.intercept.entry import attach
 

@@ -13,7 +13,7 @@ ISOLATION_REASON = "a job with no network can neither fetch its code nor upload 
 
 @dataclass(frozen=True, kw_only=True)
 class CloudSettings:
-    """The arguments of `Estimator` that only SageMaker uses. docs/sagemaker.md explains them."""
+    """The arguments of `Estimator` that only SageMaker uses. They mean what they do in AWS's SDK."""
 
     role: str | None = None
     volume_size: int = 30

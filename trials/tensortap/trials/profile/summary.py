@@ -21,7 +21,7 @@ _MOST_FUNCTIONS = 12
 
 @dataclass(frozen=True)
 class Profile:
-    """Where a step's time and memory go. docs/profiling.md lists the members of each of the `workers`."""
+    """Where a step's time and memory go. docs/trials.md lists the members of each of the `workers`."""
 
     workers: list[dict[str, Any]]
 

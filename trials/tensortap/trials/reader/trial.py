@@ -102,7 +102,7 @@ class TrialReader(Steps):
         return self._index.read(lambda view: view.metadata())
 
     def events(self, type: str) -> list[dict[str, Any]]:
-        """The events of one type, from all workers. docs/format.md lists the types."""
+        """The events of one type, from all workers. `tensortap.core.format.events` has a class for each type."""
         return self._index.read(lambda view: view.events(type))
 
     def incident(self) -> Incident | None:
