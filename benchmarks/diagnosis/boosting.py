@@ -103,6 +103,13 @@ def tax_on_the_price(run):
     run.fit(x.assign(tax=(0.2 * y).round()), y, regress=True)
 
 
+@case("feature_leaks_target", "commission")
+def share_of_a_skewed_amount(run):
+    x, y = run.amounts()
+    y = np.exp(y / 10)
+    run.fit(x.assign(commission=0.03 * y), y, regress=True)
+
+
 @case("feature_leaks_target", "row_id")
 def file_sorted_by_class(run):
     x, y = run.classes()
@@ -181,6 +188,15 @@ def one_strong_feature(run):
 def one_strong_feature_in_regression(run):
     x, _ = run.table()
     run.fit(x, 4 * x.x0 + x.x1 + run.random.normal(size=len(x)), regress=True)
+
+
+@case()
+def forecast_from_yesterday(run):
+    x, _ = run.table()
+    price = pd.Series(50 * np.sin(np.arange(len(x) + 1) / 40) + run.random.normal(size=len(x) + 1))
+    x = x.assign(yesterday=price[:-1])
+    y = price[1:]
+    run.fit(x[:2400], y[:2400], x[2400:], y[2400:], regress=True)
 
 
 @case()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -18,3 +19,8 @@ def run(script, folder, config=None, *arguments):
         variables["TENSORTAP_CONFIG"] = str(folder / "config.json")
     command = [program("boosting"), script, *arguments]
     return subprocess.run(command, cwd=folder, env={**os.environ, **variables}, capture_output=True, text=True)
+
+
+def seen_in(done):
+    """What the script has put in seen.pickle."""
+    return pickle.loads((done.folder / "seen.pickle").read_bytes())

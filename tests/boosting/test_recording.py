@@ -1,13 +1,12 @@
 """The same programs with and without tensortap."""
 
-import pickle
 import re
 
 import numpy as np
 import pytest
 
 from tensortap.trials import diagnose
-from tests.boosting.running import SCRIPTS, run
+from tests.boosting.running import SCRIPTS, run, seen_in
 from tests.support.cli import tensortap, tensortap_json
 from tests.support.once import once
 
@@ -24,22 +23,18 @@ def plain(tmp_path_factory):
     return once(tmp_path_factory, "boosting-plain", lambda folder: run(SCRIPTS / "programs.py", folder))
 
 
-def seen_in(done, name):
-    return pickle.loads((done.folder / "seen.pickle").read_bytes())[name]
-
-
 def trial_of(recorded, name):
     return recorded.trial("trial", NAMES.index(name))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_models_output_and_random_state_are_the_same(recorded, plain, name):
-    assert seen_in(recorded, name) == seen_in(plain, name)
+    assert seen_in(recorded)[name] == seen_in(plain)[name]
 
 
 @pytest.mark.parametrize("name", NAMES[:-1])
 def test_the_trial_holds_what_the_library_reported(recorded, plain, name):
-    seen = seen_in(plain, name)
+    seen = seen_in(plain)[name]
     trial = trial_of(recorded, name)
     assert (trial.status, trial.gaps) == ("completed", [])
     assert set(trial.tensor_names(collection="metrics")) == set(seen["metrics"])
@@ -77,12 +72,13 @@ def test_a_model_with_no_evaluation_set_says_what_could_not_be_checked(recorded)
 
 def test_each_model_has_its_own_settings(recorded):
     assert trial_of(recorded, "xgboost_train").metadata["trainer"].items() >= {"subsample": 0.7, "eta": 0.3}.items()
-    assert trial_of(recorded, "lightgbm_train").metadata["trainer"].get("eta") is None
+    assert trial_of(recorded, "xgboost_pruned_dart").metadata["trainer"]["booster"] == "dart"
+    assert "eta" not in trial_of(recorded, "lightgbm_train").metadata["trainer"]
 
 
 def test_compare_ranks_by_the_held_out_loss_and_the_report_draws_it(recorded, plain, tmp_path):
     rows = {row["attempt"]: row for row in tensortap_json("compare", recorded.folder / "trial")["trials"]}
-    metrics = seen_in(plain, "xgboost_train")["metrics"]
+    metrics = seen_in(plain)["xgboost_train"]["metrics"]
     assert rows[0]["eval_loss"] == metrics["valid-logloss"][-1]
     tensortap("report", recorded.folder / "trial", "--attempt", 0, "--out", tmp_path / "report.html")
     assert "valid-logloss" in (tmp_path / "report.html").read_text()

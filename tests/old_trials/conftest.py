@@ -7,6 +7,7 @@ from tensortap.trials.reader.smdebug import snapshot
 
 SAMPLES = Path(__file__).parent / "samples"
 NAMES = sorted(path.stem for path in SAMPLES.glob("*.json"))
+OF_NETWORKS = [name for name in NAMES if not name.startswith("xgboost")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,13 @@
 """Has the real smdebug write the trials in samples/, and what its own reader makes of each, as NAME.json.
 
-    python make_samples.py pytorch|tensorflow|mxnet
+    python make_samples.py pytorch|tensorflow|mxnet|xgboost
 
 Run it with no network, in an environment that has smdebug 1.0.34 and not tensortap:
 
     pytorch      benchmarks/smdebug-requirements.txt
     tensorflow   Python 3.10, smdebug tensorflow-cpu==2.9.0 "numpy<1.24" pandas psutil requests six
     mxnet        Python 3.10, smdebug mxnet==1.9.1 protobuf==3.20.3 "numpy<1.24" pandas psutil requests six
+    xgboost      benchmarks/smdebug-requirements.txt, with PYTHONPATH=tests/boosting/scripts/for_smdebug
 """
 
 import json
@@ -199,6 +200,22 @@ def mxnet_gluon(out):
             losses = loss(model(mx.nd.array(X)), mx.nd.array(Y))
         losses.backward()
         trainer.step(4)
+    hook.close()
+
+
+def xgboost_overfit(out):
+    """Its labels are so noisy that the first round is the best."""
+    import xgboost
+
+    import smdebug.xgboost as smd
+
+    random = np.random.RandomState(0)
+    x = random.normal(size=(80, 2))
+    y = (x[:, 0] + random.logistic(size=80) > 0).astype(int)
+    train, valid = xgboost.DMatrix(x[:60], y[:60]), xgboost.DMatrix(x[60:], y[60:])
+    settings = {"objective": "binary:logistic", "max_depth": 2, "eta": 1.0}
+    hook = smd.Hook(out, save_all=True, hyperparameters=settings, train_data=valid, validation_data=valid)
+    xgboost.train(settings, train, 21, evals=[(train, "train"), (valid, "validation")], callbacks=[hook])
     hook.close()
 
 

@@ -8,7 +8,7 @@ from tensortap.trials.rules import evaluate
 from tensortap.trials.rules.builtin import BUILT_IN_RULES
 from tensortap.trials.rules.sagemaker import RULES
 from tensortap.trials.rules.specs import built_in_rule
-from tests.old_trials.conftest import NAMES, SAMPLES
+from tests.old_trials.conftest import NAMES, OF_NETWORKS, SAMPLES
 from tests.support.cli import tensortap, tensortap_json
 
 FAULTS = {
@@ -18,11 +18,22 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OF_NETWORKS)
 def test_the_diagnosis_finds_the_planted_faults_and_no_others(name):
     diagnosis = diagnose(SAMPLES / name)
     assert [(one.rule, one.step, one.where) for one in diagnosis.findings if one.is_problem] == FAULTS.get(name, [])
     assert {"missing_zero_grad", "repeated_batch"} <= {skipped.rule for skipped in diagnosis.skipped}
+
+
+def test_a_trial_of_xgboost_is_judged_as_boosting(tmp_path):
+    trial = create_trial(SAMPLES / "xgboost_overfit")
+    (finding,) = diagnose(trial).findings
+    assert (finding.rule, finding.step, finding.where) == ("trees_overfit", 0, "validation-logloss")
+    assert "the best round that was saved" in finding.message
+    depth = built_in_rule(RuleSpec("depth", "TreeDepth", {"depth": 3}))
+    assert "has depth 2, less than 3" in evaluate(depth, trial).findings[0].message
+    tensortap("report", trial.path, "--out", tmp_path / "report.html")
+    assert "validation-logloss" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("name", NAMES)

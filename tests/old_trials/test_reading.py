@@ -15,7 +15,7 @@ from smdebug.trials import LocalTrial, S3Trial, create_trial
 from tensortap.core.stores import FolderStore, open_store
 from tensortap.trials import StepState
 from tensortap.trials.reader.smdebug import snapshot
-from tests.old_trials.conftest import NAMES, SAMPLES
+from tests.old_trials.conftest import NAMES, OF_NETWORKS, SAMPLES
 from tests.support.recording import record_sample
 
 
@@ -88,7 +88,7 @@ def test_kinds_layers_and_order_are_told_from_the_names(name, expected):
     assert infos == sorted(infos, key=lambda info: info.order)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", OF_NETWORKS)
 def test_each_gradient_knows_its_parameter(name):
     trial = create_trial(SAMPLES / name)
     infos = [trial.tensor(one).info for one in trial.tensor_names()]

@@ -28,7 +28,7 @@ def fit(callbacks):
 
 
 def from_json():
-    collections = [{"CollectionName": "feature_importance"}]
+    collections = [{"CollectionName": "feature_importance", "CollectionParameters": {"save_interval": "4"}}]
     Path("hook.json").write_text(json.dumps({"LocalPath": "json", "CollectionConfigurations": collections}))
     return Hook.create_from_json_file("hook.json")
 
@@ -45,7 +45,7 @@ def everything():
 
 
 plain = fit([])
-seen = {"shap": plain[:22].predict(train, pred_contribs=True)}
+seen = {"shap": plain.predict(train, pred_contribs=True)}
 for name, make in {"defaults": lambda: Hook("defaults"), "json": from_json, "everything": everything}.items():
     hook = make()
     assert fit([hook]).save_raw() == plain.save_raw()

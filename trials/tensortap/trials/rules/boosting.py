@@ -280,8 +280,9 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
     meanwhile = ""
     if training is not None:
         meanwhile = f", while {training.name} went from {number(training.samples.at(step))} to {number(training.last)}"
+    best = "the best round" if len(one.samples) > one.samples.steps[-1] else "the best round that was saved"
     yield Finding(
-        f"The model overfits after round {best_round}, the best round (counted from 0). From there {one.name} went "
+        f"The model overfits after round {best_round}, {best} (counted from 0). From there {one.name} went "
         f"from {number(one.best)} to {number(one.last)} at round {facts.earlier_rounds + one.samples.steps[-1]}"
         f"{meanwhile}.",
         f"Use early stopping, or train {counted(best_round + 1, 'round')}. Smaller trees, a lower learning rate and "

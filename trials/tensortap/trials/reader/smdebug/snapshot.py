@@ -90,8 +90,9 @@ class SmdebugSnapshot(Snapshot):
     def catalogue(self) -> dict[str, Listed]:
         collections = Collections() if isinstance(self._collections, FormatError) else self._collections
         infos = names.describe(list(self._contents.tensors), collections)
-        placed = layers.place(infos, collections.framework in ("pytorch", ""), self._sample)
-        return {info.name: Listed(info, (), self._contents.statistics(info.name)) for info in placed}
+        if collections.framework != "xgboost":
+            infos = layers.place(infos, collections.framework in ("pytorch", ""), self._sample)
+        return {info.name: Listed(info, (), self._contents.statistics(info.name)) for info in infos}
 
     @cached_property
     def timeline(self) -> Timeline:

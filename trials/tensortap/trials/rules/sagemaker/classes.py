@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensortap.core.boosting import BOOSTER
 from tensortap.core.kinds import Kind
 from tensortap.core.modes import ModeKeys
 from tensortap.trials.reader.timeline import Ints
@@ -88,6 +89,8 @@ def _outcomes(run: RuleData, labels: str, predictions: str, samples: int, argmax
     if len(before) and before[-1] >= first:
         mode = ModeKeys.EVAL
         first = int(evaluated[before == before[-1]][0])
+    elif tensor.info.model == BOOSTER:  # each round predicts the same rows
+        first = tensor.steps(mode)[-1]
     are_logits = "logits" in tensor.info.layer_type.lower()
     pairs = [np.empty((2, 0), np.int64)]
     count = 0
@@ -132,7 +135,8 @@ class ClassImbalance(BuiltIn):
     def faults(self, run: RuleData) -> Iterator[Finding]:
         of_labels, of_predictions = self._selectors()
         name = _name(run, of_labels, Kind.LABEL)
-        batches = zip(range(_MOST_BATCHES), run.values(name), strict=False)
+        count = 1 if run.trial.tensor(name).info.model == BOOSTER else _MOST_BATCHES
+        batches = zip(range(count), run.values(name), strict=False)
         labels = np.concatenate([np.empty(0, np.int64), *(_classes(x, name).ravel() for _, (_, x) in batches)])
         classes, counts = np.unique(labels[labels >= 0], return_counts=True)
         if counts.sum() < self.samples:
