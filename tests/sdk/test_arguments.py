@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+from unittest import mock
 
 import pytest
 
@@ -11,6 +13,7 @@ from tensortap.containers.images.engine import EngineError
 from tensortap.core.errors import ConfigError
 from tensortap.sdk import CollectionConfig, DebuggerHookConfig, Estimator, PyTorch, Rule, TensorFlow, TrainingInput
 from tensortap.sdk.backends import BACKENDS
+from tensortap.sdk.backends.sagemaker.defaults import load_config
 from tests.support.cli import tensortap, write_script
 from tests.support.jobs import leftovers
 
@@ -99,6 +102,13 @@ def test_the_arguments_for_a_rules_own_instance_are_named(capfd) -> None:
     Rule.custom("mine", "image", "ml.t3.medium", source=source)
     said = "tensortap: The rule mine runs inside the job, so these have no effect: image_uri, instance_type.\n"
     assert capfd.readouterr().err == said
+
+
+def test_a_sagemaker_package_that_lacks_a_library_is_explained(monkeypatch) -> None:
+    write_script("site/sagemaker/core/config.py", "import absent_library")
+    monkeypatch.syspath_prepend("site")
+    with mock.patch.dict(sys.modules), pytest.raises(ConfigError, match="as it needs absent_library"):
+        load_config()
 
 
 def test_a_row_in_the_table_is_all_that_selects_a_back_end(monkeypatch) -> None:

@@ -23,7 +23,9 @@ def sdk_module(name: str) -> ModuleType | None:
             return importlib.import_module(f"{parent}.{name}")
         except ModuleNotFoundError as error:
             if error.name not in (parent, f"{parent}.{name}"):
-                raise
+                raise ConfigError(
+                    f"The sagemaker package cannot be imported, as it needs {error.name}. Install that with pip."
+                ) from error
     return None
 
 

@@ -99,7 +99,7 @@ def _aws_advice(table: ModuleType | None, offered: dict[str, list[str]], name: s
     if name == "xgboost":
         return "AWS's images of XGBoost are used only as an image_uri, and need Python 3.10 or later."
     if table is None:
-        return "To use AWS's images, `pip install sagemaker-core`, which has their list."
+        return "To use AWS's images, `pip install sagemaker-core six`, which brings their list."
     if not offered:
         return f"AWS's images of {name} all have a Python before 3.10, in which tensortap cannot run."
     series = [f"{version} ({', '.join(pythons)})" for version, pythons in offered.items() if version.count(".") == 1]

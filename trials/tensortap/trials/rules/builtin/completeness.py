@@ -29,7 +29,7 @@ def nothing_captured(record: Record) -> Iterator[Finding]:
     if not record.tensors:
         yield Finding(
             " ".join([f"Nothing captured{so_far}.", *dict.fromkeys(gap.reason for gap in record.trial.gaps)]),
-            "Run a script that trains a model with a supported framework, in a Python that has tensortap installed.",
+            "Run a script that trains a model with a supported framework, in a Python 3.10+ that has NumPy.",
             severity="warning" if record.is_live else "error",
         )
     elif not record.stop:
