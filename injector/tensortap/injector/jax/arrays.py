@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise, starmap
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,11 @@ from tensortap.injector.graph.summaries import Summary, is_worth_summarizing, re
 
 #: Up to this many elements cost next to nothing to copy or to check at every step.
 SMALL = 1 << 18
+_Function = TypeVar("_Function")
+_jit: Callable[[_Function], _Function] = jax.jit
 
 
-@jax.jit
+@_jit
 def measure(numbers: dict[str, Any], weights: Sequence[Any], gradients: Sequence[Any]) -> dict[str, Any]:
     """Copies of the numbers, `samples` of the weights, and whether those and the gradients are finite.
 
@@ -34,7 +36,7 @@ def measure(numbers: dict[str, Any], weights: Sequence[Any], gradients: Sequence
     return measured
 
 
-@jax.jit
+@_jit
 def copies(arrays: Sequence[Any]) -> list[Any]:
     return [jnp.copy(array) for array in arrays]
 
@@ -60,19 +62,29 @@ def _is_on_host() -> bool:
     return bool(jax.default_backend() == "cpu")
 
 
-@jax.jit
+@_jit
 def _summaries(tensors: Sequence[Any]) -> list[Any]:
     return [_summary(x) if x.ndim and is_worth_summarizing(x.dtype.name, x.size) else x for x in tensors]
 
 
 def _summary(tensor: Any) -> Summary:
+    if (whole := _replicated(tensor)) is not None:
+        tensor = jax.sharding.reshard(tensor, whole)
     numbers, counts = reduced(jnp, tensor.astype(jnp.float32).reshape(three_axes(tensor.shape, -1)))
     return Summary(numbers, counts, jnp.array(tensor.shape), _sample(tensor).astype(tensor.dtype))
 
 
 def _sample(tensor: Any) -> Any:
     places = sampled(range(tensor.size), tensor.size)
+    if (whole := _replicated(tensor)) is not None:
+        return _widened(tensor.at[np.unravel_index(np.array(places), tensor.shape)].get(out_sharding=whole))
     return _widened(jax.lax.slice(tensor.reshape(-1), [0], [min(places.stop, tensor.size)], [places.step]))
+
+
+def _replicated(tensor: Any) -> Any:
+    """The sharding that puts a whole tensor on each device, if it is split over explicit axes, which bar a reshape."""
+    sharding = jax.typeof(tensor).sharding
+    return jax.NamedSharding(sharding.mesh, jax.P()) if any(axis is not None for axis in sharding.spec) else None
 
 
 def _widened(tensor: Any) -> Any:

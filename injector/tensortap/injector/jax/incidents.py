@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,12 +12,15 @@ import numpy as np
 from tensortap.core.format.events.incidents import SPIKE
 from tensortap.injector.graph.arrays import is_finite
 from tensortap.injector.graph.locate_nonfinite import first_names, place_of
-from tensortap.injector.jax.dataflow import Operation, Replay
+from tensortap.injector.jax.dataflow import Operation
 from tensortap.injector.jax.models import TrainedModel
 from tensortap.injector.jax.passes import Pass
+from tensortap.injector.jax.replay import Replay
 from tensortap.injector.monitors.incidents import Location, Place, Snapshot, Trigger
 
 _NOT_KEPT = "The step's weights had been donated, or were too large to keep."
+_NO_KEYS = "Random keys are not saved."
+_ENCLOSED = "The step ran inside jax.lax.scan, jax.pmap or jax.shard_map, and only its results were seen."
 
 
 def snapshot(model: TrainedModel, seen: Pass, last_step: int | None, trigger: Trigger) -> Snapshot:
@@ -28,7 +32,7 @@ def snapshot(model: TrainedModel, seen: Pass, last_step: int | None, trigger: Tr
         taken.location = _locate(model, seen, last_step is not None)
         if taken.location.stage == "update" and not seen.updates:
             taken.began = last_step
-    taken.missing["rng"] = "Random keys are not saved."
+    taken.missing["rng"] = _NO_KEYS
     weights = zip(model.keys, seen.weights, strict=False)
     taken.parts["weights"] = {f"weights/{model.name}/{key}": np.array(weight) for key, weight in weights}
     taken.parts["batch"] = {f"args/{place}": np.array(array) for place, array in enumerate(seen.batch)}
@@ -37,6 +41,24 @@ def snapshot(model: TrainedModel, seen: Pass, last_step: int | None, trigger: Tr
     if not seen.batch:
         taken.missing["batch"] = "It was not among the arguments of a jitted step, or it had been donated."
     return taken
+
+
+def snapshot_in_scan(model: TrainedModel, first: Pass, row: int, loss: float, trigger: Trigger) -> Snapshot:
+    """Of a later step of the call whose `first` pass this is. Only its loss and its batch are known."""
+    stacked = [] if first.is_spent else [x for x in first.batch if len(x) == first.steps]
+    batch = [np.array(array[row]) for array in stacked]
+    taken = Snapshot(first.step + row, Location("loss"), model.name)
+    if trigger.kind != SPIKE:
+        stage = "backward" if math.isfinite(loss) else "forward"
+        reason = f"It may also be the update{'' if math.isfinite(loss) else ' before it'}. {_ENCLOSED}"
+        taken.location = Location("input") if _has_nan(batch) else Location(stage, Place(), False, {"inexact": reason})
+    taken.missing = {"rng": _NO_KEYS, "weights": _ENCLOSED} | ({} if batch else {"batch": _ENCLOSED})
+    taken.parts["batch"] = {f"args/{place}": array for place, array in enumerate(batch)}
+    return taken
+
+
+def _has_nan(batch: Sequence[Any]) -> bool:
+    return any(jnp.issubdtype(x.dtype, jnp.floating) and np.isnan(np.asarray(x, np.float32)).any() for x in batch)
 
 
 def _locate(model: TrainedModel, seen: Pass, has_trained: bool) -> Location:
@@ -53,11 +75,13 @@ def _locate(model: TrainedModel, seen: Pass, has_trained: bool) -> Location:
         results = zip([traced.loss, *traced.gradients[::-1]], [loss, *gradients[::-1]], strict=True)
         if bad := [value for value, array in results if not is_finite(np.asarray(array))]:
             return _trace_back(seen, bad[0], first_names(_non_finite(model, gradients)[::-1]))
-        if gradients and not has_bad_loss:
+        if gradients and not (has_bad_loss or traced.is_partial):
             return _in_update(model, seen, [])
-    if any(jnp.issubdtype(x.dtype, jnp.floating) and np.isnan(np.asarray(x, np.float32)).any() for x in seen.batch):
+    if _has_nan(seen.batch):
         return Location("input")
     reason = _NOT_KEPT if traced is not None and not seen.weights else "Only the step's results were seen."
+    if traced is not None and traced.is_enclosed:
+        reason = _ENCLOSED
     if has_bad_loss or seen.loss is None:
         return Location("forward", exact=False, facts={"inexact": reason})
     if bad_parameters := _non_finite(model, gradients):

@@ -7,11 +7,13 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tensortap.injector.jax.dataflow import Dataflow, Operation
+from tensortap.injector.jax.dataflow import SCAN_INPUT, Dataflow, Operation
 
 _LOSS = re.compile(r"loss|entropy|(?<![a-z])(nll|mse|xent|cost)(?![a-z])", re.IGNORECASE)
 #: The last operation of a loss. That of a perplexity or a root mean square is none of these.
 _ENDINGS = frozenset({"div", "mul", "add", "sub", "neg", "reduce_sum"})
+#: What a mean over devices or over the iterations of a scan is made of, beside copies and a running sum.
+_AVERAGING = frozenset({"reduce_sum", "psum", "psum2", "psum_invariant", "div", "mul"})
 
 
 class Returned(NamedTuple):
@@ -38,6 +40,18 @@ def find(flow: Dataflow, loss: int) -> Returned | None:
     """The result that holds the value that was differentiated."""
     found = [one for one in returned(flow) if one.value == flow.origin(loss)]
     return min(found, key=lambda one: one.total is not None, default=None)
+
+
+def find_mean(flow: Dataflow, loss: int) -> Returned | None:
+    """The result that the fewest steps of averaging lead to, from a loss in the body of a scan or a `shard_map`."""
+    distances = {flow.origin(loss): 0}
+    for operation in flow.operations:
+        for place, value in enumerate(operation.inputs):
+            if value in distances and _is_averaging(flow, operation):
+                result = operation.outputs[place if len(operation.outputs) > 1 else 0]  # a `psum` may take many
+                distances[result] = distances[value] + 1
+    found = [(distances[value], output) for output, value in enumerate(flow.outputs) if value in distances]
+    return next((Returned(flow.outputs[output], output) for _, output in sorted(found)), None)
 
 
 def find_by_name(flow: Dataflow, paths: Sequence[str], not_from: Collection[int] = ()) -> Returned | None:
@@ -67,6 +81,18 @@ def is_a_sum(flow: Dataflow, loss: int) -> bool:
     if maker is not None and maker.name == "neg":
         return is_a_sum(flow, maker.inputs[0])
     return maker is not None and maker.name == "reduce_sum"
+
+
+def _is_averaging(flow: Dataflow, operation: Operation) -> bool:
+    if operation.name == "add":
+        return any(_is_carried(flow, value) for value in operation.inputs)
+    return operation.name in _AVERAGING or flow.is_copy(operation)
+
+
+def _is_carried(flow: Dataflow, value: int) -> bool:
+    while (maker := flow.makers.get(value)) and maker.name == "convert_element_type":
+        value = maker.inputs[0]
+    return maker is not None and maker.name == SCAN_INPUT
 
 
 def _is_called_a_loss(operation: Operation) -> bool:

@@ -118,7 +118,7 @@ def patch_optax(undo: ExitStack) -> None:
 
 def _noting_rates(original: Function) -> Function:
     @functools.wraps(original)
-    def scale_by_learning_rate(learning_rate: Any = None, **options: Any) -> Any:
+    def scale_by_learning_rate(learning_rate: Any = None, *more: Any, **options: Any) -> Any:
         caller = sys._getframe(1)
         kind = caller.f_code.co_name if caller.f_globals.get("__name__", "").startswith("optax.") else ""
         scheduled = []
@@ -127,7 +127,7 @@ def _noting_rates(original: Function) -> Function:
             scheduled.append(learning_rate(count))
             return scheduled[-1]
 
-        made = original(schedule if callable(learning_rate) else learning_rate, **options)
+        made = original(schedule if callable(learning_rate) else learning_rate, *more, **options)
 
         def update(*args: Any, **kwargs: Any) -> Any:
             updates, state = made.update(*args, **kwargs)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +18,7 @@ from tensortap.injector.graph.models import LayerDescription, Models, Named
 from tensortap.injector.jax.arrays import sample_places
 from tensortap.injector.jax.passes import Pass
 from tensortap.injector.naming import FIRST_OPTIMIZER, objective
+from tensortap.injector.recording.selection import Slot
 
 #: The names of a vector that is a bias. A number is its place in a pair of weight and bias.
 _BIAS = re.compile(r"b(_\w+|\d*)|\w+_b|\d+|offset")
@@ -50,7 +52,7 @@ class TrainedModel:
             one.weight = one.slot(one.name, Kind.BIAS) if is_bias else one.weight
         self.optimizer = TrackedOptimizer(FIRST_OPTIMIZER + number, frozenset(self.parameters))
         losses: list[TensorInfo] = [other.loss.info for other in others]
-        self.loss = models.slot(objective("loss", losses, models.next_place(), self.optimizer.name, "loss"))
+        self.loss: Slot = models.slot(objective("loss", losses, models.next_place(), self.optimizer.name, "loss"))
         self._given: list[weakref.ref[Any]] = []
         self._returned: list[weakref.ref[Any]] = []
         self._places = sample_places(shapes)
@@ -107,5 +109,5 @@ class TrainedModel:
 
 
 def _references(arrays: Sequence[Any]) -> list[weakref.ref[Any]]:
-    """A Python number, which a parameter may be at first, has no weak reference."""
-    return [weakref.ref(x) for x in arrays if type(x).__weakrefoffset__]
+    """Only JAX's own arrays cannot change in place."""
+    return [weakref.ref(x) for x in arrays if isinstance(x, jax.Array)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensortap.injector.graph.arrays import Array
-from tensortap.injector.jax.arrays import any_deleted
+from tensortap.injector.jax.arrays import any_deleted, copies, measure
 from tensortap.injector.jax.marks import Optimizer, Shapes
 from tensortap.injector.jax.program import TracedPass
 from tensortap.injector.recording.readings import Step
@@ -24,6 +24,7 @@ class Pass:
         measured: What `arrays.measure` gives. It may still be on its way.
         samples: If its update is to be measured, a sample of each weight and of its gradient.
         record: The TRAIN step that it is part of.
+        is_repeat: Whether the model's pass before it had the very same weights.
         earlier: The number of passes at the same weights that came before it.
     """
 
@@ -38,6 +39,7 @@ class Pass:
     measured: Mapping[str, Any] = field(default_factory=dict)
     samples: Sequence[tuple[Array, Array | None]] = ()
     record: Step = field(init=False)
+    is_repeat: bool = False
     earlier: int = 0
 
     @property
@@ -50,22 +52,35 @@ class Pass:
         return self.traced is not None and self.traced.updates
 
     @property
+    def steps(self) -> int:
+        """The updates that the call made. With several, the pass is that of the first."""
+        return self.traced.steps if self.traced else 1
+
+    @property
     def batch(self) -> list[Any]:
         return [self.inputs[value] for value in self.traced.batch if value in self.inputs] if self.traced else []
 
     @property
     def rows(self) -> int:
-        return self.traced.flow.shape(self.traced.batch[0])[0] if self.traced and self.traced.batch else 0
+        """The size of the batch, or 0 if that is unknown."""
+        traced = self.traced
+        return traced.flow.shape(traced.batch[0])[0] if traced and traced.batch and not traced.is_enclosed else 0
 
     @property
     def can_replay(self) -> bool:
         traced = self.traced
-        return traced is not None and traced.replay.is_pure and all(x in self.inputs for x in traced.inputs)
+        return traced is not None and not traced.replay.obstacle and all(x in self.inputs for x in traced.inputs)
 
     @property
     def is_spent(self) -> bool:
         """Whether the script has since donated these arrays to another function."""
         return any_deleted([*self.weights, *self.gradients, *self.inputs.values()])
+
+    def measure(self, weights: Sequence[Any]) -> None:
+        """Starts to compute the few numbers of every step. `weights` are as they are after the call."""
+        losses = {"losses": copies([self.numbers.pop("loss")])[0]} if self.steps > 1 else {}
+        self.measured = measure(self.numbers, weights, self.gradients) | losses
+        self.numbers = {}
 
     def let_go(self) -> None:
         self.weights = self.gradients = ()

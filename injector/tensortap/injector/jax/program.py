@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,30 +13,18 @@ from typing import Any
 from jax.extend.core import Var
 
 from tensortap.injector.jax import losses, marks
-from tensortap.injector.jax.dataflow import Dataflow, Replay, size_of
+from tensortap.injector.jax.dataflow import SCAN_OUTPUT, SHARD_INPUT, Dataflow, size_of
 from tensortap.injector.jax.marks import Differentiated, Optimizer
+from tensortap.injector.jax.replay import Replay
 
-#: What may lie between a parameter and its new value.
-_ELEMENTWISE = frozenset(
-    {"add", "sub", "mul", "div", "select_n", "clamp", "max", "min", "cond"}
-    | {"convert_element_type", "copy", "copy_p", "sharding_constraint", "reshard"}
-)
+#: What may lie between a parameter and its new value, beside copies and branches.
+_ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "select_n", "clamp", "max", "min"})
 #: A loss that a step does not return is computed again at every step, if that takes no longer than this.
 _CHEAP_SECONDS = 5e-4
-_IN_A_LOOP = (
-    "The gradients are taken inside jax.lax.{}, whose values cannot be read without changing the compiled step. "
-    "Call the jitted step from a Python loop to record it."
-)
-_PER_DEVICE = (
-    "The gradients are taken inside jax.pmap or jax.shard_map, whose values cannot be read without changing the "
-    "compiled step. A jax.jit of sharded arrays is recorded."
-)
-_WHY_ENCLOSED = {
-    "scan": _IN_A_LOOP.format("scan or fori_loop"),
-    "while": _IN_A_LOOP.format("while_loop or fori_loop"),
-    "shard_map": _PER_DEVICE,
-    "xla_pmap": _PER_DEVICE,
-}
+#: Each step of a scan is written from Python.
+_MOST_STEPS = 100_000
+_FROM_PYTHON = "Call the jitted step from a Python loop to record it."
+_LOOP_NAMES = {"scan": "a reversed jax.lax.scan", "while": "jax.lax.while_loop or fori_loop", "cond": "jax.lax.cond"}
 
 
 class TracedPass:
@@ -41,6 +32,9 @@ class TracedPass:
 
     Attributes:
         parameters, batch: Inputs.
+        steps: The updates that one call makes. A scan over batches makes several.
+        is_enclosed: Whether it is in the body of a scan or of a `shard_map`.
+        is_partial: Whether a scan makes several such passes for each update.
         updated: For each parameter, the output that is its new value, if there is one.
         gradients: Values. Empty if the step combines several passes, or takes one for each sample.
         returned_gradients: The outputs that are the gradients, if all are.
@@ -56,6 +50,8 @@ class TracedPass:
         self.keys = tuple(mark.keys[one] for one in order)
         self.parameters: list[int] = [flow.origin(mark.parameters[one]) for one in order]
         self.shapes = tuple(map(flow.shape, self.parameters))
+        #: Under `pmap`, these lack the axis of the devices.
+        self.inner_shapes = tuple(map(flow.shape, mark.parameters))
         self.loss: int = mark.loss
         all_gradients = {x for one in same for x in one.gradients if x is not None}
         gradients = [mark.gradients[one] for one in order]
@@ -63,12 +59,21 @@ class TracedPass:
         self.gradients: list[int] = gradients if is_whole else []
         outputs = {value: output for output, value in enumerate(flow.outputs)}
         self.returned_gradients = [outputs[x] for x in self.gradients] if outputs.keys() >= set(gradients) else []
-        self.updated = _new_values(flow, self.parameters, all_gradients)
+        distances = _distances(flow, self.parameters, all_gradients)
+        self.updated = _new_values(flow, self.parameters, distances)
         new_values = [flow.outputs[output] for output in self.updated if output is not None]
         self.updates = not all_gradients.isdisjoint(flow.sources(new_values))
+        self.steps = _steps_in_scans(flow, distances) if self.updates else 1
+        self.is_partial = flow.repeats[self.loss] > self.steps
+        makers = {flow.makers[x].name for x in flow.sources([self.loss]) if x in flow.makers}
+        self.is_enclosed = flow.repeats[self.loss] > 1 or SHARD_INPUT in makers
         tensors = [x for x in flow.outputs if flow.shape(x) in self.shapes]
         self.gives_gradients = not all_gradients.isdisjoint(flow.sources(tensors))
-        self.returned_loss = losses.find(flow, self.loss) or losses.find_by_name(flow, paths, all_gradients)
+        self.returned_loss = (
+            losses.find(flow, self.loss)
+            or (losses.find_mean(flow, self.loss) if self.is_enclosed else None)
+            or losses.find_by_name(flow, paths, all_gradients)
+        )
         self.batch = batch_of(flow, self.loss, self.parameters)
         self.batch_elements = size_of(flow, self.batch)
         self.is_a_sum = losses.is_a_sum(flow, self.loss)
@@ -78,6 +83,21 @@ class TracedPass:
     def replay(self) -> Replay:
         """Gives the loss, and then the gradients."""
         return Replay(self.flow, [self.loss, *self.gradients])
+
+    @functools.cached_property
+    def first_update(self) -> Replay:
+        """Gives the parameters after the first of the `steps`."""
+        values = [
+            old if output is None else self.flow.origin(self.flow.outputs[output])
+            for old, output in zip(self.parameters, self.updated, strict=True)
+        ]
+        return Replay(self.flow, values)
+
+    @property
+    def returns_each_loss(self) -> bool:
+        """Whether the leading axes of the loss that is returned count the `steps`."""
+        shape = self.flow.shape(self.flow.outputs[self.returned_loss.output]) if self.returned_loss else ()
+        return self.steps in itertools.accumulate(shape, operator.mul)
 
     @functools.cached_property
     def inputs(self) -> list[int]:
@@ -100,7 +120,7 @@ class TracedPass:
         if self.optimizer and is_traced and (rate := self.flow.value_of(self.optimizer.rate)) is not None:
             wanted["rate"] = rate
         replays = {name: Replay(self.flow, [value]) for name, value in wanted.items()}
-        names = [name for name, replay in replays.items() if replay.is_pure and replay.seconds <= _CHEAP_SECONDS]
+        names = [name for name, replay in replays.items() if not replay.obstacle and replay.seconds <= _CHEAP_SECONDS]
         return names, Replay(self.flow, [wanted[name] for name in names])
 
 
@@ -142,7 +162,8 @@ class Program:
         passes = [TracedPass(flow, same, paths) for same in by_parameters.values()]
         self.passes = [one for one in passes if one.updates] or [one for one in passes if one.gives_gradients]
         self._claim_optimizers()
-        self.why_hidden = "" if self.passes else _why_hidden(flow, bool(passes))
+        self.has_marks = bool(flow.differentiated or flow.enclosing)
+        self.why_hidden = _why_loop_is_hidden(self.passes) if self.passes else _why_hidden(flow, bool(passes))
         self.evaluation: Evaluation | None = None
         if not (self.passes or self.why_hidden) and (loss := losses.find_by_name(flow, paths)):
             self.evaluation = Evaluation(flow, loss)
@@ -152,7 +173,7 @@ class Program:
         """The updates that were traced last are this function's, in the order of its passes."""
         for one in reversed([one for one in self.passes if one.updates]):
             for place, optimizer in reversed(list(enumerate(marks.optimizers))):
-                if optimizer.shapes and not Counter(optimizer.shapes) - Counter(one.shapes):
+                if optimizer.shapes and not Counter(optimizer.shapes) - Counter(one.inner_shapes):
                     one.optimizer = optimizer
                     del marks.optimizers[place]
                     break
@@ -170,29 +191,66 @@ def _is_key(flow: Dataflow, value: int) -> bool:
     return dtype.startswith("key") or (dtype == "uint32" and flow.shape(value)[-1] == 2)
 
 
-def _new_values(flow: Dataflow, parameters: Sequence[int], gradients: set[int]) -> list[int | None]:
-    """For each parameter, the output that the fewest elementwise operations lead to. Its moving average takes more."""
+def _distances(flow: Dataflow, parameters: Sequence[int], gradients: set[int]) -> dict[int, dict[int, int]]:
+    """For each value, the parameters that lead to it by elementwise operations, with the fewest that each takes."""
     distances: dict[int, dict[int, int]] = {value: {value: 0} for value in parameters}
     for operation in flow.operations:
-        if operation.name in _ELEMENTWISE and len(operation.outputs) == 1 and operation.outputs[0] not in gradients:
-            (result,) = operation.outputs
-            for source in operation.inputs:
+        is_copy = flow.is_copy(operation)
+        if not (is_copy or operation.name in _ELEMENTWISE or operation.name == "cond"):
+            continue
+        if len(operation.outputs) != 1 or (result := operation.outputs[0]) in gradients:
+            continue
+        for source in operation.inputs:
+            if is_copy or flow.shape(source) == flow.shape(result):
                 for parameter, distance in distances.get(source, {}).items():
-                    if flow.shape(parameter) == flow.shape(result):
-                        own = distances.setdefault(result, {})
-                        own[parameter] = min(own.get(parameter, distance + 1), distance + 1)
-    reached = [(far, output, one) for output, x in enumerate(flow.outputs) for one, far in distances.get(x, {}).items()]
-    nearest = {parameter: output for distance, output, parameter in sorted(reached, reverse=True) if distance}
+                    own = distances.setdefault(result, {})
+                    further = distance if is_copy else distance + 1
+                    own[parameter] = min(own.get(parameter, further), further)
+    return distances
+
+
+def _new_values(flow: Dataflow, parameters: Sequence[int], distances: dict[int, dict[int, int]]) -> list[int | None]:
+    """For each parameter, the output that is nearest to it. Its moving average is further away."""
+    reached = [
+        (distance, output, parameter)
+        for output, value in enumerate(flow.outputs)
+        for parameter, distance in distances.get(value, {}).items()
+        if distance and flow.shape(value) == flow.shape(parameter)
+    ]
+    nearest = {parameter: output for _, output, parameter in sorted(reached, reverse=True)}
     return [nearest.get(parameter) for parameter in parameters]
+
+
+def _steps_in_scans(flow: Dataflow, distances: dict[int, dict[int, int]]) -> int:
+    """The product of the lengths of the scans that changed parameters come out of."""
+    lengths = {
+        id(one.site): one.site.params["length"]
+        for one in flow.operations
+        if one.name == SCAN_OUTPUT and any(distances.get(one.inputs[0], {}).values())
+    }
+    return int(math.prod(lengths.values()))
+
+
+def _why_loop_is_hidden(passes: Sequence[TracedPass]) -> str:
+    longest = max(passes, key=lambda one: one.steps)
+    if longest.steps == 1:
+        return ""
+    if len(passes) > 1:
+        return f"One jax.lax.scan trains several models. {_FROM_PYTHON}"
+    if longest.steps > _MOST_STEPS:
+        return f"One call makes {longest.steps:,} steps in jax.lax.scan. Make at most {_MOST_STEPS:,} in a call."
+    if not longest.returns_each_loss:
+        return (
+            "It makes several steps in jax.lax.scan or fori_loop, and does not return the loss of each. Return the "
+            "losses that the scan has stacked, or call the jitted step from a Python loop."
+        )
+    return ""
 
 
 def _why_hidden(flow: Dataflow, has_passes: bool) -> str:
     if flow.enclosing:
-        name = flow.enclosing[0]
-        other = (
-            f"The gradients are taken inside {name}, whose values cannot be read without changing the compiled step."
-        )
-        return _WHY_ENCLOSED.get(name, other)
+        name = _LOOP_NAMES.get(flow.enclosing[0], flow.enclosing[0])
+        return f"The gradients are taken inside {name}, whose values cannot be read without changing the compiled step."
     if not has_passes and any(len(mark.keys) > 1 for mark in flow.differentiated):
         return "What it differentiates is computed inside it. Pass the parameters to it as arguments."
     return ""

@@ -15,10 +15,10 @@ from tensortap.core.modes import ModeKeys
 from tensortap.injector.console import say
 from tensortap.injector.jax import arrays, marks
 from tensortap.injector.jax.marks import Differentiated, Optimizer, Shapes
-from tensortap.injector.jax.models import TrainedModel
 from tensortap.injector.jax.passes import Pass
 from tensortap.injector.jax.private import JittedCall
 from tensortap.injector.jax.program import Evaluation, Program, TracedPass
+from tensortap.injector.jax.purposes import Purposes
 from tensortap.injector.jax.training import Training
 from tensortap.injector.recording.lineage import MOST_ATTEMPTS
 from tensortap.injector.session import Session
@@ -40,12 +40,20 @@ class Steps:
         self._session = session
         self._guard = guard
         self._current: Training | None = None
+        self._purposes: list[Purposes] = []
 
     @property
     def training(self) -> Training | None:
         """That of the attempt under way, if it has trained."""
         current = self._current
         return current if current is not None and current.recorder is self._session.current else None
+
+    def finish(self, is_closing: bool) -> None:
+        """Writes all that is pending."""
+        if (training := self._current) is not None:
+            for purposes in self._purposes:
+                purposes.evaluate_held()
+            training.finish(is_closing)
 
     def leave_out(self, what: str, reason: str) -> None:
         self._session.idle_reason = reason
@@ -61,20 +69,23 @@ class Steps:
             return self._begin_evaluation(program.evaluation, call)
         begun = []
         for traced in program.passes:
-            weights = [call.inputs[value] for value in traced.parameters]
-            seen = Pass(traced.keys, traced.shapes, weights, traced, dict(enumerate(call.inputs)))
+            inputs = dict(enumerate(call.inputs))
+            inputs.update({value: _unchanging(inputs[value]) for value in traced.parameters})
+            weights = [inputs[value] for value in traced.parameters]
+            seen = Pass(traced.keys, traced.shapes, weights, traced, inputs)
             seen.optimizer = traced.optimizer if traced.updates else _latest_optimizer(traced.shapes)
             if outputs is not None:
                 seen.gradients = [outputs[place] for place in traced.returned_gradients]
             if found := self._find_model(seen):
-                training, model = found
+                training, purposes = found
                 names, replay = traced.numbers
                 seen.numbers = dict(zip(names, replay(call.inputs), strict=True)) if names else {}
                 if traced.returned_loss is None and "loss" not in names:
                     training.recorder.gap("The loss at every step", _NO_LOSS)
-                training.begin(model, seen)
+                seen.is_repeat = purposes.model.was_given(weights)
+                purposes.begin(seen)
                 _keep_what_lasts(seen, traced, call)
-                begun.append(functools.partial(_end, training, model, seen, traced, weights))
+                begun.append(functools.partial(_end, purposes, seen, traced, weights))
 
         def end(outputs: Outputs) -> None:
             for one in begun:
@@ -84,13 +95,16 @@ class Steps:
 
     def add_eager(self, eager: Differentiated) -> None:
         shapes = tuple(np.shape(weight) for weight in eager.parameters)
-        seen = Pass(eager.keys, shapes, eager.parameters, gradients=eager.gradients, numbers={"loss": eager.loss})
+        weights = list(map(_unchanging, eager.parameters))
+        seen = Pass(eager.keys, shapes, weights, gradients=eager.gradients, numbers={"loss": eager.loss})
         seen.optimizer = _latest_optimizer(shapes)
         if eager.keys and (found := self._find_model(seen)):
-            training, model = found
-            training.begin(model, seen)
-            model.note_arrays(seen.weights, ())
-            training.end(model, seen, seen.weights)
+            purposes = found[1]
+            seen.is_repeat = purposes.model.was_given(weights)
+            purposes.begin(seen)
+            purposes.model.note_arrays(weights, ())
+            seen.measure(weights)
+            purposes.end(seen)
             if sum(map(math.prod, shapes)) > _MOST_KEPT:
                 seen.let_go()
 
@@ -109,25 +123,25 @@ class Steps:
         rows = evaluation.rows_for(model.shapes) or 0
         return lambda outputs: training.evaluate(model, {**numbers, "loss": outputs[loss.output]}, rows)
 
-    def _find_model(self, seen: Pass) -> tuple[Training, TrainedModel] | None:
+    def _find_model(self, seen: Pass) -> tuple[Training, Purposes] | None:
         """None for a pass that is not recorded. Beside a model, a bare array is an input, as in a saliency map."""
         training = self.training or self._start()
         if training is None:
             return None
         if seen.keys == ("",) and any(one.keys != seen.keys for one in training.models):
             return None
-        alike = [one for one in training.models if one.keys == seen.keys and one.shapes == seen.shapes]
-        if known := [one for one in alike if one.has_returned(seen.weights) or one.was_given(seen.weights)]:
+        alike = [one for one in self._purposes if one.model.keys == seen.keys and one.model.shapes == seen.shapes]
+        if known := [x for x in alike if x.model.has_returned(seen.weights) or x.model.was_given(seen.weights)]:
             return training, known[0]
         training.settle()
-        if known := [one for one in alike if not one.is_reset_in(seen.weights)]:
+        if known := [one for one in alike if not one.model.is_reset_in(seen.weights)]:
             return training, known[0]
         steps = training.recorder.steps_begun(ModeKeys.TRAIN)
-        if alike and steps < 2 and not alike[0].is_held:  # the script has warmed up, and dropped the result
+        if alike and steps < 2 and not alike[0].model.is_held:  # the script has warmed up, and dropped the result
             return training, alike[0]
         is_resized = any(set(one.keys) == set(seen.keys) for one in training.models) and steps >= _FIRST_TURNS
         if ((alike and steps >= 2) or is_resized) and self._session.destination.turn + 1 < MOST_ATTEMPTS:
-            training.finish(True)
+            self.finish(True)
             self._session.next_attempt()
             return self._find_model(seen)
         if alike and steps >= 2:
@@ -137,7 +151,8 @@ class Steps:
             return None
         model = training.add_model(seen)
         model.note_samples(np.asarray(arrays.measure({}, seen.weights, ())["samples"]))
-        return training, model
+        self._purposes.append(Purposes(training, model))
+        return training, self._purposes[-1]
 
     def _start(self) -> Training | None:
         if jax.process_count() > 1:
@@ -146,15 +161,21 @@ class Steps:
             return None
         recorder = self._session.recorder()
         self._current = training = Training(recorder)
-        recorder.before_close.insert(0, functools.partial(self._guard, training.finish, True))
+        self._purposes = []
+        recorder.before_close.insert(0, functools.partial(self._guard, self.finish, True))
         return training
+
+
+def _unchanging(weight: Any) -> Any:
+    """A script may update a NumPy array in place."""
+    return weight.copy() if isinstance(weight, np.ndarray) else weight
 
 
 def _keep_what_lasts(seen: Pass, traced: TracedPass, call: JittedCall) -> None:
     """Keeps the arguments that explain a NaN. Donated ones are copied, if that is cheap."""
     donated = [value for value in traced.inputs if call.donated[value]]
     kept = traced.inputs if traced.elements <= _MOST_KEPT else traced.batch
-    inputs = {value: call.inputs[value] for value in kept if not call.donated[value]}
+    inputs = {value: seen.inputs[value] for value in kept if not call.donated[value]}
     if donated and traced.elements - traced.batch_elements <= arrays.SMALL:
         donated = [x for x in donated if x not in traced.batch or traced.batch_elements <= arrays.SMALL]
         inputs.update(zip(donated, arrays.copies([call.inputs[value] for value in donated]), strict=True))
@@ -162,17 +183,16 @@ def _keep_what_lasts(seen: Pass, traced: TracedPass, call: JittedCall) -> None:
     seen.weights = [inputs[x] for x in traced.parameters] if inputs.keys() >= set(traced.parameters) else ()
 
 
-def _end(
-    training: Training, model: TrainedModel, seen: Pass, traced: TracedPass, given: Sequence[Any], outputs: Outputs
-) -> None:
+def _end(purposes: Purposes, seen: Pass, traced: TracedPass, given: Sequence[Any], outputs: Outputs) -> None:
     weights = list(given)
     if traced.updates:
         weights = [old if place is None else outputs[place] for old, place in zip(given, traced.updated, strict=True)]
     if traced.returned_loss is not None:
         seen.numbers["loss"] = outputs[traced.returned_loss.output]
     seen.gradients = [outputs[place] for place in traced.returned_gradients]
-    model.note_arrays(given, weights if traced.updates else ())
-    training.end(model, seen, weights)
+    purposes.model.note_arrays(given, weights if traced.updates else ())
+    seen.measure(weights)
+    purposes.end(seen)
     if not seen.weights:
         seen.gradients = ()
 

@@ -7,6 +7,7 @@ two later, and added to it then. Only a step whose tensors are due is waited for
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
 from collections import deque
@@ -42,6 +43,8 @@ from tensortap.injector.recording.sampler import Sampler
 _MOST_WAITING = 2
 _SECONDS_AT_CLOSE = 20.0
 _MOST_ACCUMULATED = 256
+_ACCUMULATED = "The sum of accumulated gradients", "The gradients are those of a step's first pass."
+_IN_A_SCAN = "Tensors of the steps inside jax.lax.scan", "They are read at the first step of the next call instead."
 
 
 class Training:
@@ -60,6 +63,8 @@ class Training:
         #: What is on its way from the device, each with what reads it.
         self._waiting: deque[tuple[Mapping[str, Any], Callable[[], None]]] = deque()
         self._is_evaluating = False
+        #: The collections that fell due inside a scan, where no tensor can be read.
+        self._owed = 0
         self._listed: deque[int] = deque(maxlen=64)
         self._latest: dict[TrainedModel, Pass] = {}
         #: The first pass of each model's latest step that has been read, with the losses of all its passes.
@@ -76,28 +81,32 @@ class Training:
     def begin(self, model: TrainedModel, seen: Pass) -> None:
         """Counts a pass and reads the tensors that are due, before the step can overwrite them."""
         self._clock()
-        if self._is_evaluating:
+        if self._is_evaluating or any(one.steps > 1 for one in self._latest.values()):
             self._is_evaluating = False
             self.settle()
         latest = self._latest.get(model)
         self._latest[model] = seen
-        if latest and not seen.updates and latest.earlier < _MOST_ACCUMULATED and model.was_given(seen.weights):
+        if latest and not seen.updates and latest.earlier < _MOST_ACCUMULATED and seen.is_repeat:
             seen.record = latest.record
             seen.earlier = latest.earlier + 1
-            self.recorder.gap("The sum of accumulated gradients", "The gradients are those of a step's first pass.")
+            self.recorder.gap(*_ACCUMULATED)
             return
         current = self._boundaries.enter(model.optimizer, 0)
-        current.squared_norm = None
-        seen.record = current.step
-        if self._parts.due(current.step.readings.due) & {WEIGHTS, GRADIENTS}:
-            self.recorder.guard("weights and gradients", self._read_tensors, model, seen, current.step.readings)
+        seen.record = step = current.step
+        step.readings.due |= self._owed
+        step.sampled = step.sampled or bool(self._owed & self.recorder.selection.automatic)
+        self._owed = 0
+        squared_norm = None
+        if self._parts.due(step.readings.due) & {WEIGHTS, GRADIENTS}:
+            squared_norm = self.recorder.guard("weights and gradients", self._read_tensors, model, seen, step.readings)
+        is_known = squared_norm is not None and current.squared_norm is not None
+        current.squared_norm = (current.squared_norm or 0.0) + (squared_norm or 0.0) if is_known else None
 
-    def end(self, model: TrainedModel, seen: Pass, weights: Sequence[Any]) -> None:
-        """Takes a pass that has been dispatched, with its `weights` as they are after it."""
-        seen.measured = arrays.measure(seen.numbers, weights, seen.gradients)
-        seen.numbers = {}
+    def end(self, model: TrainedModel, seen: Pass) -> None:
+        """Takes a pass that has been dispatched and measured."""
         self._boundaries.leave(1)
-        self._wait_for(seen.measured, functools.partial(self._read_numbers, model, seen))
+        read = self._read_scan if seen.steps > 1 else self._read_numbers
+        self._wait_for(seen.measured, functools.partial(read, model, seen))
 
     def evaluate(self, model: TrainedModel, numbers: dict[str, Any], rows: int) -> None:
         self._boundaries.commit()
@@ -140,7 +149,8 @@ class Training:
         step.readings.add_scalar(model.loss, (loss,), "float32")
         self.recorder.commit(step, self._ops)
 
-    def _read_tensors(self, model: TrainedModel, seen: Pass, readings: PendingReadings) -> None:
+    def _read_tensors(self, model: TrainedModel, seen: Pass, readings: PendingReadings) -> float | None:
+        """Returns the squared norm of the gradients, if they were read and are those of the whole step."""
         parts = self._parts.due(readings.due)
         jax.block_until_ready([seen.weights, seen.gradients])  # this wait is no cost of the sample
         gradients = self._gradients(seen, readings.due) if GRADIENTS in parts else ()
@@ -151,12 +161,26 @@ class Training:
             readings.add(parameter.weight, weight)
         for parameter, gradient in zip(model.parameters, gradients, strict=False):
             readings.add(parameter.gradient, gradient)
-        if gradients and len(self.models) == 1:
-            readings.add_scalar(self._catalogue.slot(GRADIENT_NORM), (math.sqrt(sum(map(_squared_norm, gradients))),))
         if self.recorder.selection.form(-1).update:
-            pushes = [sample(gradient) for gradient in gradients] or [None] * len(weights)
+            pushes = map(sample, gradients) if gradients else itertools.repeat(None)
             seen.samples = [(sample(weight), push) for weight, push in zip(weights, pushes, strict=False)]
+        is_whole = bool(gradients) and not (seen.traced and seen.traced.is_partial)
+        squared_norm = sum(map(_squared_norm, gradients)) if is_whole else None
         readings.seconds += time.perf_counter() - began
+        if seen.steps > 1:
+            self._add_first_update(model, seen, readings, bool(gradients))
+        return squared_norm
+
+    def _add_first_update(self, model: TrainedModel, seen: Pass, readings: PendingReadings, may_replay: bool) -> None:
+        """A scan returns the weights of its last step, so the update of its first comes from a replay."""
+        assert seen.traced is not None
+        replay = seen.traced.first_update
+        if replay.obstacle:
+            self.recorder.gap("Updates", replay.obstacle)
+        elif seen.samples and may_replay:
+            samples = arrays.measure({}, replay(seen.inputs), ())["samples"]
+            self._add_update(model, seen, np.asarray(samples), readings)
+        seen.samples = ()
 
     def _gradients(self, seen: Pass, due: int) -> Sequence[Any]:
         """Those that the script was given, or else those of a replay, which also gives the loss."""
@@ -164,17 +188,17 @@ class Training:
         if seen.gradients or traced is None:
             return seen.gradients
         if not seen.can_replay:
-            if not traced.replay.is_pure:
-                reason = (
-                    "The step calls back into Python or has other effects, which computing them again would repeat."
-                )
-                self.recorder.gap("Gradients", reason)
+            if traced.replay.obstacle:
+                self.recorder.gap("Gradients", traced.replay.obstacle)
             return ()
+        if traced.is_partial:
+            self.recorder.gap(*_ACCUMULATED)
         if not traced.gradients:
             self.recorder.gap("Gradients", "The step takes several, of parts of the batch, and combines them itself.")
         self._replays.per_doubling = samples_per_doubling(traced.replay.seconds)
         is_requested = GRADIENTS in self._parts.due(due & ~self.recorder.selection.automatic)
-        if not (is_requested or self._replays.picks(seen.step)):
+        covered = range(max(0, seen.step - seen.steps + 1), seen.step + 1)
+        if not (is_requested or any(map(self._replays.would_pick, covered))):
             return ()
         began = time.perf_counter()
         loss, *gradients = traced.replay(seen.inputs)
@@ -194,7 +218,9 @@ class Training:
             readings = self.recorder.new_readings(self.recorder.passed_over(last), self._ops)
             if seen.step == last and readings.due and not seen.is_spent:
                 seen.inputs = {}
-                self._read_tensors(model, seen, readings)
+                squared_norm = self._read_tensors(model, seen, readings)
+                if squared_norm is not None and len(self.models) == 1:
+                    readings.add_scalar(self._catalogue.slot(GRADIENT_NORM), (math.sqrt(squared_norm),))
                 if seen.updates:
                     self._add_update(model, seen, seen.measured["samples"], readings)
                 self._add_to_step(seen.record, readings)
@@ -223,6 +249,24 @@ class Training:
         self._monitors.on_step(signals, functools.partial(incidents.snapshot, model, seen, last_step))
         if seen is not self._latest.get(model):
             seen.let_go()
+
+    def _read_scan(self, model: TrainedModel, first: Pass) -> None:
+        """Counts the later steps of a call that made several. Of those, only the losses are known."""
+        losses = np.asarray(first.measured["losses"], np.float64).reshape(first.steps, -1).mean(1).tolist()
+        ends_finite = first.is_finite("weights")
+        first.measured = {**first.measured, "loss": losses[0], "finite_weights": True}
+        self._read_numbers(model, first)
+        for row, loss in enumerate(losses[1:], 1):
+            current = self._boundaries.enter(model.optimizer, 0)
+            current.squared_norm = None
+            current.losses[model.loss] = loss
+            if self._parts.due(current.step.readings.due) & {WEIGHTS, GRADIENTS}:
+                self._owed |= current.step.readings.due
+                self.recorder.gap(*_IN_A_SCAN)
+            self._boundaries.commit()
+            is_finite = math.isfinite(loss) and (ends_finite or row + 1 < first.steps)
+            signals = StepSignals(current.step.number, loss, is_finite, series=model.name)
+            self._monitors.on_step(signals, functools.partial(incidents.snapshot_in_scan, model, first, row, loss))
 
     def _add_to_step(self, step: Step, readings: PendingReadings) -> None:
         """A step that was committed with no reading is listed in the trial only now."""
