@@ -58,7 +58,7 @@ test:
 
 test-all: test test-rest
 
-test-rest: test-versions environments peer $(if $(ENGINE),wheels-pytorch wheels-tensorflow wheels-mxnet)
+test-rest: test-versions environments peer $(if $(ENGINE),wheels-pytorch wheels-tensorflow wheels-mxnet wheels-xgboost)
 	"$(BIN)/python" $(PYTEST) --tier slow
 	$(if $(ENGINE),TENSORTAP_TEST_WHEELS="$(WHEELS)" $(ENGINE)) "$(BIN)/python" $(PYTEST) --tier docker
 
@@ -79,11 +79,14 @@ format:
 	"$(BIN)/ruff" format .
 
 bench: environments peer
+	@$(call environment,profilers,,pytorch)
 	"$(BIN)/python" benchmarks/overhead.py --by-hand --smdebug "$(PEER)/bin/python"
+	"$(BIN)/python" benchmarks/profiling/peers.py "$(CACHE)/environments/profilers/bin/python"
 	"$(BIN)/python" benchmarks/footprint.py
 	"$(BIN)/python" -m benchmarks.scale --smdebug "$(PEER)/bin/python"
 	"$(CACHE)/environments/tensorflow/bin/python" benchmarks/other_frameworks.py keras keras-xla
 	"$(CACHE)/environments/mxnet/bin/python" benchmarks/other_frameworks.py mxnet mxnet-hybridized
+	"$(CACHE)/environments/jax/bin/python" benchmarks/other_frameworks.py jax jax-waiting
 	"$(CACHE)/environments/boosting/bin/python" benchmarks/boosting/overhead.py
 
 # The pinned PyTorch may have no CUDA, so this uses $(PYTHON), in which your own PyTorch and tensortap are installed.

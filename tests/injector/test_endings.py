@@ -17,7 +17,7 @@ from sys import exit as leave
 def load():
     if "TENSORTAP_CONFIG" in os.environ:
         from tensortap.injector import origin, session
-        return session._open(origin.Origin.of_this_process())
+        return session.injected(origin.Origin.of_this_process())
 
 def record():
     if session:
