@@ -8,6 +8,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -22,15 +23,26 @@ _CALLS = {
 _DEEPEST = 256
 
 
-def current_frames() -> dict[int, FrameType]:
-    """Each thread's innermost frame. Before Python 3.12, a garbage collection inside that call can deadlock."""
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Before Python 3.12, making the object of another thread's frame can start a garbage collection.
+
+    That can deadlock. If it runs Python, as JAX's callback does, the other thread can meanwhile free the frame.
+    """
     if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
+        yield
+        return
     try:
         gc.disable()
-        return sys._current_frames()
+        yield
     finally:
         gc.enable()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame."""
+    with _without_collections():
+        return sys._current_frames()
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -41,10 +53,11 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     stack: list[Frame] = []
-    while frame is not None and len(stack) < _DEEPEST:
-        code = frame.f_code
-        stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
-        frame = frame.f_back
+    with _without_collections():
+        while frame is not None and len(stack) < _DEEPEST:
+            code = frame.f_code
+            stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
+            frame = frame.f_back
     return tuple(stack)
 
 
