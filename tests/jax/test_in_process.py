@@ -1,6 +1,7 @@
 """`record()` around JAX, the example, and Keras on JAX, which its own adapter records."""
 
 import json
+import re
 
 import pytest
 
@@ -17,6 +18,19 @@ def test_record_sees_a_step_that_was_jitted_before_it_and_keras_is_recorded_once
     assert found["undone"]
     assert found["keras"] == [4, 2]
     assert found["keras_weights"] == ["Sequential_only.kernel"]
+
+
+def test_a_jax_with_other_private_parts_gives_one_warning_and_trains_as_before(tmp_path):
+    result = run("jax", SCRIPTS / "jax_changed.py", cwd=tmp_path)
+    found = json.loads(result.stdout)
+    said = dict(re.findall(r"^=== (\w+)\n((?:[^=].*\n)*)", result.stderr, re.MULTILINE))
+    assert all(one["same"] for one in found.values())
+    assert found["later"]["steps"] == 4
+    for name in ("argument", "result", "name"):
+        assert found[name]["steps"] == 0
+        assert "tensortap failed with" in found[name]["gaps"]
+        assert said[name].count("Training goes on.") == 1
+    assert "jax.vjp" in found["vjp"]["gaps"]
 
 
 def test_the_example_is_recorded_and_found_healthy(tmp_path):

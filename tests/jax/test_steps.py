@@ -12,16 +12,23 @@ from tests.frameworks.running import SCRIPTS, Suite
 
 WITH_VALUES = (
     *("with_optax", "by_hand", "jitted_apart", "eager", "in_halves", "linen", "with_nnx", "sharded", "with_dropout"),
-    *("calling_back", "health", "health_apart", "on_a_device"),
+    *("calling_back", "health", "health_apart", "on_a_device", "in_a_scan", "halves_in_a_scan", "in_pmap"),
+    *("evaluated_with_gradients", "in_place", "on_explicit_axes", "with_no_tracing"),
 )
-NOT_RECORDED = {"in_a_scan": "jax.lax.scan", "in_pmap": "jax.pmap", "ahead_of_time": "ahead of time"}
+NOT_RECORDED = {"scan_with_no_losses": "does not return the loss of each", "ahead_of_time": "ahead of time"}
 NANS = {"nan_in_batch": "input", "nan_in_forward": "forward", "nan_in_backward": "backward", "nan_in_update": "update"}
-OTHERS = "two_models", "sweep", "large", "recompiled", "with_errors"
+OTHERS = "two_models", "sweep", "large", "recompiled", "with_errors", "nan_in_a_scan"
 # A trial with no step is written only when the process ends, so `ahead_of_time` comes last.
 JAX = Suite(
     "jax", os.environ.get("TENSORTAP_TEST_JAX", "jax"), "jax_steps.py", (*WITH_VALUES, *NANS, *OTHERS, *NOT_RECORDED)
 )
-GAPS = {"in_halves": ["The sum of accumulated gradients"], "calling_back": ["Gradients"]}
+GAPS = {
+    "in_halves": ["The sum of accumulated gradients"],
+    "halves_in_a_scan": ["The sum of accumulated gradients"],
+    "calling_back": ["Gradients"],
+    "in_pmap": ["Gradients"],
+    "in_a_scan": ["Tensors of the steps inside jax.lax.scan"],
+}
 
 
 @pytest.fixture
@@ -43,6 +50,14 @@ def test_the_update_is_the_learning_rate_times_the_gradient(case, name):
     steps, sizes = case(name).trial.tensor("two.kernel").series("update_rms", modes.TRAIN)
     assert steps[:3].tolist() == [0, 1, 2]
     np.testing.assert_allclose(sizes[:3], [0.1 * np.sqrt(np.mean(one**2)) for one in gradients], 1e-4)
+
+
+def test_an_update_inside_a_scan_is_that_of_one_step(case):
+    with np.load(case("in_a_scan").folder / "in_a_scan.npz") as expected:
+        gradients = [expected[f"TRAIN {step} gradient/two.kernel"] for step in (0, 2)]
+    steps, sizes = case("in_a_scan").trial.tensor("two.kernel").series("update_rms", modes.TRAIN)
+    assert steps.tolist() == [0, 2]
+    np.testing.assert_allclose(sizes, [0.1 * np.sqrt(np.mean(one**2)) for one in gradients], 1e-4)
 
 
 def test_the_rate_of_an_update_in_another_call_is_that_of_its_step(case):
@@ -74,6 +89,13 @@ def test_the_verdict_names_the_line_that_made_the_nan(case, name, comment):
     assert (finding.rule, finding.where) == ("non_finite", f"jax_steps.py:{number}")
 
 
+def test_a_nan_inside_a_scan_has_its_own_step(case):
+    case("nan_in_a_scan").assert_unchanged()
+    incident = case("nan_in_a_scan").trial.incident()
+    assert (incident.step, incident.stage) == (5, "input")
+    assert "jax.lax.scan" in incident.missing["weights"]
+
+
 def test_a_large_donated_model_has_the_step_of_its_nan_but_not_the_place(case):
     case("large").assert_unchanged()
     trial = case("large").trial
@@ -90,6 +112,9 @@ def test_models_that_take_turns_share_their_steps(case):
     first, second = (trial.tensor(name).value(0, modes.TRAIN) for name in ("one.kernel", "model2.one.kernel"))
     np.testing.assert_array_equal(2 * first, second)
     assert trial.tensor("loss2_output_0").steps(modes.TRAIN) == [0, 1, 2, 3]
+    gradients = [trial.tensor(name).value(0, modes.TRAIN) for name in trial.tensor_names(collection="gradients")]
+    norm = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients))
+    assert trial.tensor("scalar/gradient_norm").value(0, modes.TRAIN) == pytest.approx(norm, 1e-5)
 
 
 def test_a_fresh_model_begins_an_attempt(case):

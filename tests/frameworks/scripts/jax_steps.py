@@ -1,6 +1,7 @@
 """One small network, trained in each of the ways that JAX scripts are written. NumPy works out what to expect."""
 
 import functools
+import itertools
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -45,22 +46,24 @@ def by_numpy(weights, x, y):
     return np.mean(error**2), [x.T @ inner, inner.sum(0), hidden.T @ outer, outer.sum(0)]
 
 
-def expect_training(rate=None, gradients=True, evaluates=False):
+def expect_training(rate=None, gradients=True, evaluates=(), tensors_every=1, stored=np.asarray):
+    """`evaluates` are the steps after which the script does."""
     weights = [KERNELS[0].astype(float), np.zeros(5), KERNELS[1].astype(float), np.zeros(3)]
     for step in range(STEPS):
         loss, slopes = by_numpy(weights, X[step], Y[step])
         expect("loss_output_0", step, loss)
-        for name, weight, slope in zip(NAMES, weights, slopes, strict=True):
-            expect(name, step, weight)
+        has_tensors = step % tensors_every == 0
+        for name, weight, slope in zip(NAMES, weights, slopes, strict=True) if has_tensors else ():
+            expect(name, step, stored(weight))
             if gradients:
                 expect(f"gradient/{name}", step, slope)
-        if gradients:
+        if gradients and has_tensors:
             expect("scalar/gradient_norm", step, np.sqrt(sum((slope**2).sum() for slope in slopes)))
         if rate:
             expect("scalar/learning_rate", step, rate(step))
         weights = [w - (rate(step) if rate else RATE) * slope for w, slope in zip(weights, slopes, strict=True)]
-        if evaluates:
-            expect("loss_output_0", step, by_numpy(weights, X[-1], Y[-1])[0], "EVAL")
+        if step in evaluates:
+            expect("loss_output_0", evaluates.index(step), by_numpy(weights, X[-1], Y[-1])[0], "EVAL")
 
 
 def report(tree):
@@ -114,7 +117,7 @@ def by_hand():
         average, params = step(average, params, X[number], Y[number])
         print(evaluate(params, X[-1], Y[-1]), jax.jit(predict)(params, X[-1]).sum())
     report(params)
-    expect_training(evaluates=True)
+    expect_training(evaluates=range(STEPS))
 
 
 def apart(compiled):
@@ -167,7 +170,7 @@ def linen():
         state, _ = step(state=state, batch=(X[number], Y[number]))
         evaluate(state, (X[-1], Y[-1]))
     report(state)
-    expect_training(lambda _: RATE, evaluates=True)
+    expect_training(lambda _: RATE, evaluates=range(STEPS))
 
 
 def with_nnx():
@@ -201,7 +204,7 @@ def with_nnx():
         step(model, optimizer, metrics, X[number], Y[number])
         evaluate(model, metrics, X[-1], Y[-1])
     report((nnx.state(model), metrics.compute()))
-    expect_training(lambda _: RATE, evaluates=True)
+    expect_training(lambda _: RATE, evaluates=range(STEPS))
 
 
 def sharded():
@@ -261,17 +264,116 @@ def sweep():
     train(params=initial(2), steps=3, step=step)
 
 
-def in_a_scan():
-    def body(carry, batch):
-        *carry, loss = make_step(optax.sgd(RATE))(*carry, *batch)
-        return carry, loss
+def scan_steps(params, x, y):
+    def body(params, batch):
+        params, _, loss = make_step(optax.sgd(RATE))(params, optax.sgd(RATE).init(params), *batch)
+        return params, loss
 
-    report(jax.lax.scan(body, [initial(), optax.sgd(RATE).init(initial())], (X, Y)))
+    return jax.lax.scan(body, params, (x, y))
+
+
+def in_a_scan():
+    """Each call makes two steps."""
+    two_steps = jax.jit(scan_steps, donate_argnums=0)
+    params = initial()
+    for start in range(0, STEPS, 2):
+        params, _ = two_steps(params, X[start : start + 2], Y[start : start + 2])
+    report(params)
+    expect_training(tensors_every=2)
+
+
+def nan_in_a_scan():
+    inputs = X.copy()
+    inputs[5, 2, 1] = np.nan
+    report(scan_steps(initial(), inputs[:8], Y[:8]))
+
+
+def scan_with_no_losses():
+    report(jax.jit(lambda params: scan_steps(params, X, Y)[0])(initial()))
+
+
+def halves_in_a_scan():
+    def step(params, state, x, y):
+        def body(totals, half):
+            return jax.tree.map(jnp.add, totals, jax.value_and_grad(loss_fn)(params, *half)), None
+
+        zeros = 0.0, jax.tree.map(jnp.zeros_like, params)
+        (total, gradients), _ = jax.lax.scan(body, zeros, (x.reshape(2, 4, -1), y.reshape(2, 4, -1)))
+        return jax.tree.map(lambda p, g: p - RATE * g / 2, params, gradients), state, total / 2
+
+    train(step=jax.jit(step))
+    expect_training(gradients=False)
 
 
 def in_pmap():
-    params = jax.tree.map(lambda x: jnp.stack([x, x]), initial())
-    report(jax.pmap(make_step(optax.sgd(RATE)))(params, optax.sgd(RATE).init(params), X[:2], Y[:2]))
+    def step(params, x, y):
+        loss, gradients = jax.lax.pmean(jax.value_and_grad(loss_fn)(params, x, y), "devices")
+        return jax.tree.map(lambda p, g: p - RATE * g, params, gradients), loss
+
+    step = jax.pmap(step, "devices")
+    evaluate = jax.pmap(lambda *args: {"loss": jax.lax.pmean(loss_fn(*args), "devices")}, "devices")
+    params = jax.tree.map(lambda x: np.stack([x, x]), initial())
+    for number in range(STEPS):
+        params, _ = step(params, X[number].reshape(2, 4, -1), Y[number].reshape(2, 4, -1))
+        evaluate(params, X[-1].reshape(2, 4, -1), Y[-1].reshape(2, 4, -1))
+    report(params)
+    expect_training(gradients=False, evaluates=range(STEPS), stored=lambda weight: np.stack([weight, weight]))
+
+
+def evaluated_with_gradients():
+    """As in Flax's example for MNIST, one function trains and evaluates. Halfway, another line takes over training."""
+    differentiate = jax.jit(jax.value_and_grad(loss_fn))
+    params = initial()
+    for number in range(STEPS):
+        if number < 2:
+            _, gradients = differentiate(params, X[number], Y[number])
+        else:
+            gradients = differentiate(params, X[number], Y[number])[1]
+        params = jax.tree.map(lambda p, g: p - RATE * g, params, gradients)
+        if number != 1:
+            differentiate(params, X[-1], Y[-1])
+    report(params)
+    expect_training(evaluates=(0, 2, 3))
+
+
+def in_place():
+    """The parameters are NumPy's arrays, and the same ones at every step."""
+    differentiate = jax.jit(jax.value_and_grad(loss_fn))
+    params = jax.tree.map(np.array, initial())
+    for number in range(STEPS):
+        _, gradients = differentiate(params, X[number], Y[number])
+        for weight, gradient in zip(jax.tree.leaves(params), jax.device_get(jax.tree.leaves(gradients)), strict=True):
+            weight -= RATE * gradient
+    report(params)
+    expect_training()
+
+
+def on_explicit_axes():
+    """JAX refuses to flatten a tensor whose columns are split in this way."""
+
+    def objective(params, x, y):
+        return loss_fn(params, x, y) + 0 * params["table"].sum()
+
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,))):
+        table = jax.device_put(np.ones((3, 4), "float32"), jax.P(None, "model"))
+        train(loss=objective, params=initial() | {"table": table})
+    expect_training()
+
+
+def with_no_tracing():
+    step = jax.jit(make_step(optax.sgd(RATE)))
+    calls = itertools.count()
+
+    def strict(*args):
+        with jax.no_tracing(next(calls) > 0):
+            return step(*args)
+
+    train(step=strict)
+    try:
+        strict(initial(), optax.sgd(RATE).init(initial()), X[0, :2], Y[0, :2])
+    except RuntimeError as error:
+        print("no_tracing" in str(error))
+    expect_training()
 
 
 def ahead_of_time():
@@ -359,7 +461,11 @@ def on_a_device():
 
 for function in (with_optax, by_hand, in_halves, linen, with_nnx, sharded, with_dropout, calling_back, two_models):
     case(function.__name__, function)
-for function in (sweep, in_a_scan, in_pmap, ahead_of_time, nan_in_batch, nan_in_update, large, recompiled, with_errors):
+for function in (halves_in_a_scan, in_pmap, evaluated_with_gradients, in_place, on_explicit_axes):
+    case(function.__name__, function)
+for function in (sweep, scan_with_no_losses, ahead_of_time, large, recompiled, with_errors, with_no_tracing):
+    case(function.__name__, function, HEALTH)
+for function in (in_a_scan, nan_in_batch, nan_in_update, nan_in_a_scan):
     case(function.__name__, function, HEALTH)
 case("jitted_apart", apart, compiled=jax.jit)
 case("eager", apart, compiled=lambda function: function)

@@ -26,7 +26,8 @@ Result = TypeVar("Result")
 _MOST_IDLE_CALLS = 2000
 _NO_GRADIENTS = (
     "JAX computed, but no call of jax.grad or jax.value_and_grad was seen. Gradients from jax.vjp or jax.jacrev are "
-    "not seen. Nor is a function that jax.grad made, or a jitted step that ran, before recording began: define it again."
+    "not seen. Nor is a function that jax.grad made, or a jitted step that ran, before recording began: define it "
+    "again."
 )
 _TRANSFORMED = (
     "The script's gradients were taken under jax.vmap or another transformation, outside any jitted function. Put "

@@ -1,7 +1,7 @@
 """Tells whether a pass that only returns gradients trains or evaluates.
 
-Scripts often evaluate with the function that they train with, and drop its gradients. So a pass from a line that has not
-trained yet is held back until the model's next pass shows whether the weights have changed.
+Scripts often evaluate with the function that they train with, and drop its gradients. So a pass from a line that has
+not trained yet is held back until the model's next pass shows whether the weights have changed.
 """
 
 from __future__ import annotations
