@@ -1,4 +1,4 @@
-"""A job for overhead.py to time: `workload.py xgboost|lightgbm ROUNDS`. It uses one thread."""
+"""A job for overhead.py to time: `workload.py xgboost|lightgbm ROWS ROUNDS`. It uses one thread."""
 
 import hashlib
 import importlib
@@ -8,11 +8,12 @@ import sys
 import numpy as np
 
 library = importlib.import_module(sys.argv[1])
-rounds = int(sys.argv[2])
+rows = int(sys.argv[2])
+rounds = int(sys.argv[3])
 random = np.random.default_rng(0)
-x = random.normal(size=(120_000, 40)).astype(np.float32)
+x = random.normal(size=(rows + rows // 5, 40)).astype(np.float32)
 y = (np.sin(2 * x).sum(1) + x[:, 0] * x[:, 1] + random.logistic(size=len(x)) > 0).astype(int)
-sets = [(x[:100_000], y[:100_000]), (x[100_000:], y[100_000:])]
+sets = [(x[:rows], y[:rows]), (x[rows:], y[rows:])]
 
 print("timing", flush=True)
 if library.__name__ == "xgboost":

@@ -79,6 +79,13 @@ def regression_learns_the_noise(run):
     run.fit(x, signal + 3 * run.random.normal(size=len(x)), regress=True, n_estimators=150, learning_rate=0.4)
 
 
+@case("trees_overfit")
+def auc_falls(run):
+    x, signal = run.table(6000)
+    y = (0.6 * signal + run.random.logistic(size=len(x)) > 0).astype(int)
+    run.fit(x, y, n_estimators=150, max_depth=6, learning_rate=0.4, metric="auc")
+
+
 @case("feature_leaks_target", "refund_issued")
 def label_under_another_name(run):
     x, y = run.classes()
@@ -88,7 +95,7 @@ def label_under_another_name(run):
 @case("feature_leaks_target", "closed")
 def label_with_a_few_flips(run):
     x, y = run.classes()
-    run.fit(x.assign(closed=y ^ (run.random.random(len(y)) < 0.02)), y)
+    run.fit(x.assign(closed=y ^ (run.random.random(len(y)) < 0.04)), y)
 
 
 @case("feature_leaks_target", "days_to_cancel")
@@ -107,7 +114,7 @@ def tax_on_the_price(run):
 def share_of_a_skewed_amount(run):
     x, y = run.amounts()
     y = np.exp(y / 10)
-    run.fit(x.assign(commission=0.03 * y), y, regress=True)
+    run.fit(x.assign(commission=0.03 * y), y, regress=True, patience=5)
 
 
 @case("feature_leaks_target", "row_id")
@@ -219,6 +226,17 @@ def rare_class_weighted(run):
 @case()
 def rare_class_by_auc(run):
     run.fit(*run.classes(8000, shift=5), metric="auc")
+
+
+@case()
+def nearly_separable(run):
+    x, y = run.classes()
+    run.fit(x.assign(x7=3.5 * y + x.x7), y)
+
+
+@case()
+def very_few_rows(run):
+    run.fit(*run.classes(160), n_estimators=20, max_depth=2)
 
 
 @case()

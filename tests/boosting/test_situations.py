@@ -54,6 +54,11 @@ def test_a_fault_is_the_only_problem(done, name, rule, where):
     assert [(finding.rule, finding.where) for finding in problems(done.trial(name))] == [(rule, where)]
 
 
+@pytest.mark.parametrize("name", ["healthy", "goes_on_with_other_data", "predicts_a_quantile", "has_its_own_objective"])
+def test_a_healthy_run_has_no_problem(done, name):
+    assert problems(done.trial(name)) == []
+
+
 def test_every_verdict_of_the_diagnosis_benchmark_is_right(tmp_path):
     result = run(REPOSITORY / "benchmarks" / "diagnosis" / "boosting.py", tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -112,7 +117,7 @@ def test_feature_importance_overweight_fires_above_its_threshold(done):
     (finding,) = outcome_of(trial, "FeatureImportanceOverweight", nfeatures=2, threshold=share - 0.01).findings
     assert sorted(finding.where.split(" and ")) == sorted(top)
     quiet = outcome_of(trial, "FeatureImportanceOverweight", nfeatures=2, threshold=share + 0.01)
-    assert not (quiet.findings or quiet.skipped)
+    assert (quiet.findings, quiet.skipped) == ((), None)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +132,7 @@ def test_feature_importance_overweight_fires_above_its_threshold(done):
 def test_sagemakers_rules_tell_two_runs_apart(done, rule, firing, silent):
     assert outcome_of(done.trial(firing), rule).findings
     quiet = outcome_of(done.trial(silent), rule)
-    assert not (quiet.findings or quiet.skipped)
+    assert (quiet.findings, quiet.skipped) == ((), None)
 
 
 def test_confusion_counts_each_row_once(done):

@@ -101,6 +101,30 @@ def hardly_moves_with_no_evaluation_set():
 
 
 @situation()
+def goes_on_with_other_data():
+    booster = None
+    for scale in (1, 5):
+        evals = matrices(scale * x[:, :3].sum(axis=1))
+        booster = xgb.train({"max_depth": 2}, evals[0][0], 10, evals=evals, xgb_model=booster, **QUIET)
+
+
+@situation()
+def predicts_a_quantile():
+    amounts = x[:, 0] + x[:, 1] + random.normal(size=len(x))
+    settings = {**LGB, "objective": "quantile", "alpha": 0.95, "metric": "l2"}
+    lgb.train(settings, lgb.Dataset(x[:800], amounts[:800]), 30, [lgb.Dataset(x[800:], amounts[800:])])
+
+
+@situation()
+def has_its_own_objective():
+    def logistic(scores, data):
+        probabilities = 1 / (1 + np.exp(-scores))
+        return probabilities - data.get_label(), probabilities * (1 - probabilities)
+
+    fit_lightgbm(objective=logistic, metric="binary_logloss", learning_rate=0.3)
+
+
+@situation()
 def by_a_name_imported_before():
     fit_lightgbm(imported_before)
     return lgb.train

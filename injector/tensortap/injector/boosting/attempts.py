@@ -21,6 +21,8 @@ from tensortap.injector.session import Session
 from tensortap.injector.signal_handlers import reraise_if_from_handler
 
 Result = TypeVar("Result")
+#: Gives the rank of a worker, and the number of workers.
+Locate = Callable[[], tuple[int, int]]
 _LIBRARIES = {"xgboost", "lightgbm"}
 _ROUNDS = "boosting rounds"
 
@@ -33,6 +35,7 @@ class Attempts:
         self._lock = threading.RLock()
         self._rounds: Rounds | None = None
         self._call: Callable[[], object] = lambda: None
+        self._held_out: list[int] = []
         self._thread = 0
         self._threads = threading.local()
 
@@ -56,7 +59,8 @@ class Attempts:
                 say(f"Not recorded: {part}. tensortap failed with {error!r}. Training goes on.")
             return None
 
-    def begin(self, call: object, facts: BoostingEvent, locate: Callable[[], tuple[int, int]] | None = None) -> None:
+    def begin(self, call: object, facts: BoostingEvent, held_out: list[int], locate: Locate | None = None) -> None:
+        """Call it before the first round. `held_out` has the `checksums` of the sets besides the training set."""
         self._threads.is_training = True
         with self._lock:
             if not self._session.is_capturing or self._session.closed:
@@ -65,7 +69,8 @@ class Attempts:
                 self._leave_out("Models that were trained at the same time", "A process records one model at a time.")
                 return
             self._call = lambda: None
-            if self._goes_on(facts) or self._begin_attempt(facts, locate):
+            if (held_out == self._held_out and self._goes_on(facts)) or self._begin_attempt(facts, locate):
+                self._held_out = held_out
                 self._call = weakref.ref(call)
                 self._thread = threading.get_ident()
 
@@ -112,7 +117,7 @@ class Attempts:
             return False
         return 0 < facts.earlier_rounds == rounds.facts.earlier_rounds + rounds.count
 
-    def _begin_attempt(self, facts: BoostingEvent, locate: Callable[[], tuple[int, int]] | None) -> bool:
+    def _begin_attempt(self, facts: BoostingEvent, locate: Locate | None) -> bool:
         session = self._session
         earlier = session.current
         if earlier is not None and not self._is_current and earlier.steps_begun(ModeKeys.TRAIN):

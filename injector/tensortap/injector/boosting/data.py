@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from tensortap.core.boosting import is_named_like_training
 from tensortap.core.format.events.boosting import EvaluationSetEvent
+from tensortap.injector.boosting.model import Score
 from tensortap.injector.boosting.rows import Rows
 from tensortap.injector.graph.arrays import Array
 
@@ -57,8 +59,9 @@ class Data:
     evaluation: Mapping[str, DataSet]
     fold: tuple[DataSet, DataSet] | None = None
 
-    def describe(self, name: str, directions: Mapping[str, bool | None]) -> EvaluationSetEvent:
-        """Measures one evaluation set. `directions` tells for each of its metrics whether higher is better."""
+    def describe(self, name: str, scores: Sequence[Score], gives_probabilities: bool) -> EvaluationSetEvent:
+        """Measures one evaluation set, which has these scores."""
+        directions = {score.metric: score.is_higher_better for score in scores}
         own = self.evaluation[name]
         is_plain = own.labels.ndim == 1 and len(own.labels) > 0 and self.training.labels.ndim == 1
         baselines = {metric: _baseline(metric, self.training, own) for metric in directions} if is_plain else {}
@@ -68,6 +71,7 @@ class Data:
             rows=len(own.labels),
             baselines={metric: value for metric, value in baselines.items() if math.isfinite(value)},
             higher_is_better={metric: higher for metric, higher in directions.items() if higher is not None},
+            of_raw_scores=[] if gives_probabilities else [metric for metric in directions if metric in _LOG_LOSSES],
             rarest=math.nan if shares is None else float(shares[shares > 0].min()),
         )
         if is_named_like_training(name) if self.fold else own is self.training:
@@ -81,6 +85,11 @@ class Data:
             return replace(event, is_training=True)
         is_continuous = shared > 0 and self.training.rows is not None and self.training.rows.is_continuous
         return replace(event, shared=shared, repeated=repeated, is_continuous=is_continuous)
+
+
+def checksums(label_sets: Iterable[Array]) -> list[int]:
+    """Tells whether two calls of `train` evaluate on the same rows, so that their metrics make one curve."""
+    return [zlib.crc32(labels.tobytes()) for labels in label_sets]
 
 
 def _overlap(training: DataSet, held_out: DataSet) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -39,6 +40,8 @@ _MOST_IN_ORDER = 100_000
 _FEWEST_FEATURES = 3
 _ON_REQUEST = (Kind.TREE, Kind.AVERAGE_SHAP, Kind.FULL_SHAP, Kind.LABEL, Kind.PREDICTION)
 _OF_THE_MODEL = (Kind.FEATURE_IMPORTANCE, Kind.HYPERPARAMETER, *_ON_REQUEST)
+#: With any other objective, such as the script's own, a log loss is taken of raw scores.
+_GIVES_PROBABILITIES = re.compile(r"logistic|^binary$|multi|softmax|entropy")
 _DATA = "the checks of the data"
 
 
@@ -159,10 +162,13 @@ class Rounds:
         self._training = data.training
         is_reweighted = self._settings.get("scale_pos_weight", 1) != 1 or self._settings.get("is_unbalance") is True
         is_reweighted |= data.training.is_weighted and not all(one.is_weighted for one in data.evaluation.values())
+        objective = str(self._settings.get("objective"))
+        is_reweighted |= "quantile" in objective
+        gives_probabilities = bool(_GIVES_PROBABILITIES.search(objective))
         self.facts = replace(self.facts, is_reweighted=is_reweighted)
         with np.errstate(all="ignore"):
             events = [
-                data.describe(name, {one.metric: one.is_higher_better for one in scores if one.data_set == name})
+                data.describe(name, [one for one in scores if one.data_set == name], gives_probabilities)
                 for name in dict.fromkeys(score.data_set for score in scores)
             ]
         self._training_names = {event.name for event in events if event.is_training}
@@ -181,17 +187,19 @@ class Rounds:
         top = _by_gain(gains)[:_TOP_FEATURES]
         rows = training.rows
         labels = training.labels[rows.picked[: rows.sample.shape[0]]]
-        has_classes = int(self._settings.get("num_class") or 0) > 1 or len(np.unique(labels)) <= 2
+        classes = len(np.unique(labels))
+        has_classes = int(self._settings.get("num_class") or 0) > 1 or classes <= 2
         names = model.feature_names()
+        columns = {name: rows.column(names.index(name)) for name in top if len(names) >= _FEWEST_FEATURES}
         with np.errstate(all="ignore"):
-            explained = {name: explained_alone(rows.column(names.index(name)), labels, has_classes) for name in top}
+            explained = {name: explained_alone(column, labels, has_classes) for name, column in columns.items()}
             by_order = 0.0 if has_classes else explained_by_order(training.labels[:_MOST_IN_ORDER])
-        if len(names) < _FEWEST_FEATURES:
-            explained = {}
+        like_labels = [name for name, column in columns.items() if len(np.unique(column)) <= classes + 1]
         event = TopFeaturesEvent(
             step=self.count - 1,
             gains={name: gains[name] / total for name in top},
             explained=explained,
+            like_labels=like_labels if has_classes else [],
             explained_by_order=by_order,
             rows=len(labels),
             has_classes=has_classes,

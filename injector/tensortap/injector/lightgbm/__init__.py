@@ -17,7 +17,7 @@ import numpy as np
 
 from tensortap.core.format.events.boosting import BoostingEvent
 from tensortap.injector.boosting.attempts import Attempts
-from tensortap.injector.boosting.data import Data, DataSet
+from tensortap.injector.boosting.data import Data, DataSet, checksums
 from tensortap.injector.boosting.model import Score
 from tensortap.injector.boosting.rounds import Rounds
 from tensortap.injector.boosting.rows import Rows, rows_of
@@ -156,7 +156,8 @@ class _Call:
         self._model = LightGBMModel(env.model, env.params)
         stops_early = self._stops_early or int(env.params.get("early_stopping_round") or 0) > 0
         facts = BoostingEvent(library="lightgbm", earlier_rounds=env.begin_iteration, stops_early=stops_early)
-        self._attempts.begin(self, facts)
+        held_out = checksums(dataset.get_field("label") for dataset in self._model.booster.valid_sets)
+        self._attempts.begin(self, facts, held_out)
 
     def _begin_round(self, rounds: Rounds) -> None:
         assert self._model is not None

@@ -13,7 +13,7 @@ from xgboost.callback import CallbackContainer, EarlyStopping
 
 from tensortap.core.format.events.boosting import BoostingEvent
 from tensortap.injector.boosting.attempts import Attempts
-from tensortap.injector.boosting.data import Data, DataSet
+from tensortap.injector.boosting.data import Data, DataSet, checksums
 from tensortap.injector.boosting.rounds import Rounds
 from tensortap.injector.boosting.rows import Rows, of_picked, pick, rows_of
 from tensortap.injector.patches import patch
@@ -108,7 +108,8 @@ class _Patches:
             stops_early=any(isinstance(callback, EarlyStopping) for callback in container.callbacks),
         )
         place = rank_and_size()  # by the time that the trial is written, the group may be gone
-        self._attempts.begin(container, facts, lambda: place)
+        held_out = checksums(matrix.get_label() for matrix, _ in evals if matrix is not dtrain)
+        self._attempts.begin(container, facts, held_out, lambda: place)
 
     def _data(self, model: Any, dtrain: Any, evals: Any) -> Data:
         training = self._data_set(dtrain)

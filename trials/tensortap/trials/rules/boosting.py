@@ -49,12 +49,15 @@ rule = partial(base.rule, base.LOSSES, _METRICS, family="the metrics", applies_t
 
 
 def _judged(metrics: list[Metric]) -> list[Metric]:
-    """The metrics that have a finite value and a known direction."""
+    """The metrics that suit the objective, and have a finite value and a known direction."""
     if not metrics:
         raise CannotRun(_NO_METRIC)
-    judged = [one for one in metrics if one.is_higher_better is not None and np.isfinite(one.samples.values).any()]
+    sound = [one for one in metrics if one.info.layer_type not in one.data.of_raw_scores]
+    if not sound:
+        raise CannotRun(f"{metrics[0].name} expects probabilities, and the objective gives raw scores. Add auc.")
+    judged = [one for one in sound if one.is_higher_better is not None and np.isfinite(one.samples.values).any()]
     if not judged:
-        raise CannotRun(f"{metrics[0].name} has no value, or its name does not tell whether higher is better.")
+        raise CannotRun(f"{sound[0].name} has no value, or its name does not tell whether higher is better.")
     return judged
 
 
@@ -73,7 +76,8 @@ def feature_leaks_target(record: Record) -> Iterator[Finding]:
     runner_up = max((value for other, value in event.explained.items() if other != name), default=0)
     # Honest features of an easy task, such as the measures of a flower, are all strong together.
     stands_alone = runner_up < 0.5 and event.gains[name] >= 0.75 and explained >= (0.75 if event.has_classes else 0.9)
-    is_plain = explained >= 0.985 or (stands_alone and explained >= (0.85 if event.has_classes else 0.975))
+    # An honest measurement may all but separate the classes. It is seldom a near copy of the label.
+    is_plain = explained >= 0.985 or (stands_alone and (explained >= 0.975 or name in event.like_labels))
     # In a smooth time series, the last known value of the target is as telling, and is fair to use.
     is_like_a_lag = event.explained_by_order > 0.9 and 1 - explained > 0.25 * (1 - event.explained_by_order)
     if event.rows >= _FEWEST_ROWS and (is_plain or stands_alone):
@@ -168,8 +172,9 @@ def boosting_diverges(record: Record) -> Iterator[Finding]:
                 "error",
             )
             return
-    for one in metrics if not facts_of(record).is_reweighted else ():
-        limit = (2 if one.data.is_training else 20) * np.fmax(one.samples.values[0], one.baseline)
+    for one in metrics:
+        growth = 100 if facts_of(record).is_reweighted else 2 if one.data.is_training else 20
+        limit = growth * np.fmax(one.samples.values[0], one.baseline)
         if one.is_higher_better is False and not one.is_error_rate and one.last > limit > 0:
             fix = "Lower the learning rate. With an objective of your own, check the sign of its gradient."
             yield Finding(f"Training diverges: {one.course}.", fix, int(one.samples.steps[one.best_row]), one.name)
@@ -178,22 +183,35 @@ def boosting_diverges(record: Record) -> Iterator[Finding]:
 
 def _has_learnt(metric: Metric, is_reweighted: bool) -> bool | None:
     """Whether the best round beats a constant by more than luck would. None if this metric cannot tell."""
-    data = metric.data
-    rows = data.rows or 1000
+    rows = metric.data.rows or 1000
     baseline = metric.baseline
+    # On a handful of rows, a good model may well gain little, so only no gain at all speaks against it.
+    scale = 1.0 if rows >= _FEWEST_ROWS else 0.1
     if metric.is_higher_better:
-        rare = rows * (0.5 if math.isnan(data.rarest) else data.rarest)
-        return None if math.isnan(baseline) else metric.best > baseline + min(0.01 + 0.9 / math.sqrt(rare), 0.25)
+        luck = min(0.01 + 0.9 / math.sqrt(_rows_of_rarest(metric)), 0.25)
+        return _beats_luck(metric.best - baseline, luck, 0.1 * scale)
     if metric.is_error_rate:
-        has_learnt = metric.best < baseline - 1.5 / math.sqrt(rows) - 0.005
-        return has_learnt or (False if baseline > 0.25 and not is_reweighted else None)
-    least = min(0.005 + 6 / rows, 0.1)
+        has_learnt = _beats_luck(baseline - metric.best, 0.005 + 1.5 / math.sqrt(rows), 0.08 * scale)
+        return has_learnt if baseline > 0.25 and not is_reweighted else has_learnt or None
+    luck = min(0.005 + 6 / rows, 0.1)
     if math.isnan(baseline):
         # The first round may have done all that there is to do.
         first = metric.samples.values[0]
-        is_still = np.ptp(metric.samples.values) < least * abs(first) and not data.is_training
-        return bool(metric.best < first - least * abs(first)) or (False if is_still else None)
-    return metric.best < (1 - least) * baseline or (None if is_reweighted else False)
+        is_still = np.ptp(metric.samples.values) < luck * abs(first) and not metric.data.is_training
+        return bool(metric.best < first - luck * abs(first)) or (False if is_still else None)
+    has_learnt = _beats_luck(baseline - metric.best, luck * baseline, 0.03 * scale * baseline)
+    return has_learnt or None if is_reweighted else has_learnt
+
+
+def _beats_luck(gain: float, luck: float, worthwhile: float) -> bool | None:
+    """None if the gain is not known, or if the set is so small that luck may give a gain that is worthwhile."""
+    if gain > luck:
+        return True
+    return False if gain <= worthwhile else None
+
+
+def _rows_of_rarest(metric: Metric) -> float:
+    return (metric.data.rows or 1000) * (0.5 if math.isnan(metric.data.rarest) else metric.data.rarest)
 
 
 @rule(order=40, explains={"trees_overfit"})
@@ -221,7 +239,10 @@ def trees_learn_nothing(record: Record) -> Iterator[Finding]:
     if any(verdicts):
         return
     if False not in verdicts:
-        raise CannotRun(f"What a constant would score on {judged[0].name} is not known. Add a metric such as auc.")
+        raise CannotRun(
+            f"{judged[0].name} does not show whether the model beats a constant. Evaluate on more rows, or add a "
+            "metric such as auc or rmse."
+        )
     one = judged[verdicts.index(False)]
     against = f"{number(one.baseline)} for a model that ignores its inputs"
     against = f"{number(one.samples.values[0])} after the first round" if math.isnan(one.baseline) else against
@@ -270,7 +291,7 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
         return
     telling = [one for one in held_out if not facts.is_reweighted or _has_learnt(one, True)]
     if not telling:
-        raise CannotRun(f"Training weights the classes or the rows, which {held_out[0].name} ignores. Add auc.")
+        raise CannotRun(f"Training weights the classes, rows or errors, and {held_out[0].name} does not.")
     one = telling[0]
     if not (severity := _overfit_severity(one)):
         return
@@ -303,7 +324,9 @@ def _overfit_severity(metric: Metric) -> Severity | None:
     gained = abs((values[0] if math.isnan(metric.baseline) else metric.baseline) - metric.best)
     left = abs(1 - metric.best) if metric.is_higher_better and 0 <= metric.best <= 1 else abs(metric.best)
     rows = metric.data.rows or 1000
-    if (metric.is_higher_better or metric.is_error_rate) and lost < 1.5 * math.sqrt(left / rows):
+    is_auc = metric.info.layer_type == "auc"
+    luck = 0.6 * math.sqrt(left / _rows_of_rarest(metric)) if is_auc else 1.5 * math.sqrt(left / rows)
+    if (metric.is_higher_better or metric.is_error_rate) and lost < luck:
         return None  # a few rows have changed sides
     # A classifier's log loss creeps up as it grows sure of itself. Other metrics move less.
     least = 0.1 if re.search("logloss|entropy", metric.info.layer_type) else 0.04
