@@ -32,6 +32,7 @@ _STAGES = {
     Kind.LEARNING_RATE: Stage.LEARNING_RATE,
     Kind.METRIC: Stage.REPORTED,
     Kind.SCALAR: Stage.REPORTED,
+    **dict.fromkeys((Kind.FEATURE_IMPORTANCE, Kind.TREE, Kind.AVERAGE_SHAP, Kind.FULL_SHAP), Stage.REPORTED),
 }
 #: For tensors of one order.
 _TIES = {Kind.MODEL_INPUT: -2, Kind.LAYER_INPUT: -1, Kind.BIAS: 1, Kind.MODEL_OUTPUT: 1, Kind.PREDICTION: 2}
