@@ -126,7 +126,9 @@ def xgboost_linear():
 def xgboost_ranker():
     model = xgb.XGBRanker(n_estimators=6)
     groups = np.arange(900) // 10
-    model.fit(numbers[TRAIN], y[TRAIN], qid=groups[TRAIN], eval_set=[(numbers[VALID], y[VALID])], eval_qid=[groups[VALID]])
+    model.fit(
+        numbers[TRAIN], y[TRAIN], qid=groups[TRAIN], eval_set=[(numbers[VALID], y[VALID])], eval_qid=[groups[VALID]]
+    )
     return of_xgboost(model.get_booster(), model.evals_result())
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensortap.core.boosting import DEPTH
-from tensortap.trials.boosting import is_boosting
 from tensortap.trials.analysis.record import record_of
+from tensortap.trials.boosting import is_boosting
 from tensortap.trials.rules import charts
 from tensortap.trials.rules.boosting import GAINS
 from tensortap.trials.rules.finding import Finding
