@@ -47,6 +47,7 @@ def train(
     noisy_labels=0.0,
     bad_step=None,
     ragged=False,
+    scanned=False,
 ):
     class Net(nn.Module):
         @nn.compact
@@ -71,6 +72,13 @@ def train(
         random.random(len(order)) < noisy_labels, random.integers(0, 10, len(order)), DIGITS.target[order]
     )
     state = TrainState.create(apply_fn=None, params=Net().init(jax.random.key(seed), images[:1]), tx=optimizer())
+    if scanned:
+        scan = jax.jit(lambda state, x, y: jax.lax.scan(lambda state, batch: step(state, *batch), state, (x, y)))
+        for _ in range(steps // 25):
+            batches = random.integers(0, rows, (25, BATCH))
+            state, _ = scan(state, images[batches], labels[batches])
+            loss_of(state.params, images[1500:], labels[1500:])
+        return
     for number in range(steps):
         batch = random.integers(0, rows, BATCH + number * ragged)
         x = images[batch]
@@ -99,7 +107,9 @@ RUNS = {
     ),
     "few_noisy_rows": ({"rows": 150, "noisy_labels": 0.3, "widths": (256,), "steps": 800}, "overfitting", ""),
     "ragged_batches": ({"ragged": True, "steps": 12}, "recompilation", "x was float32[42,64]"),
+    "scanned_rate_too_low": ({"optimizer": lambda: optax.sgd(1e-6), "scanned": True}, "learning_rate_too_low", "sgd"),
     "adam": ({}, None, ""),
+    "scanned": ({"scanned": True}, None, ""),
     "momentum": ({"optimizer": lambda: optax.sgd(0.05, 0.9), "activation": nn.tanh}, None, ""),
     "scheduled_and_clipped": (
         {"optimizer": lambda: optax.chain(optax.clip_by_global_norm(1), optax.adamw(warm_cosine()))},

@@ -1,9 +1,10 @@
-"""The few small computations that read a step's arrays. None of them waits for the device, but `on_host`."""
+"""The few small computations that read a step's arrays. Only reading their results waits for the device."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tensortap.injector.graph.arrays import sampled
+from tensortap.injector.graph.arrays import Array, sampled
 from tensortap.injector.graph.summaries import Summary, is_worth_summarizing, reduced, three_axes
 
 #: Up to this many elements cost next to nothing to copy or to check at every step.
@@ -20,20 +21,58 @@ _Function = TypeVar("_Function")
 _jit: Callable[[_Function], _Function] = jax.jit
 
 
-@_jit
-def measure(numbers: dict[str, Any], weights: Sequence[Any], gradients: Sequence[Any]) -> dict[str, Any]:
-    """Copies of the numbers, `samples` of the weights, and whether those and the gradients are finite.
+class Measured:
+    """Copies of a step's numbers, samples of its weights, and whether those and its gradients are finite.
 
-    Large tensors are checked on their samples. A NaN spreads far within a step.
+    They come from the device as one array, since each transfer has a cost of its own.
     """
-    measured = {name: jnp.mean(_widened(number)) for name, number in numbers.items()}
-    for name, tensors in (("weights", weights), ("gradients", gradients)):
-        if tensors:
-            samples = jnp.concatenate([_sample(tensor) for tensor in tensors])
-            checked = tensors if sum(tensor.size for tensor in tensors) <= SMALL else [samples]
-            measured[f"finite_{name}"] = jnp.stack([jnp.isfinite(tensor).all() for tensor in checked]).all()
-            measured.setdefault("samples", samples)
-    return measured
+
+    def __init__(self, numbers: Mapping[str, Any], weights: Sequence[Any] = (), gradients: Sequence[Any] = ()) -> None:
+        self._names = list(numbers)
+        self._joined = _measure(list(numbers.values()), list(weights), list(gradients))
+
+    def is_ready(self) -> bool:
+        return bool(self._joined.is_ready())
+
+    @functools.cached_property
+    def _values(self) -> Array:
+        return np.asarray(self._joined)
+
+    def number(self, name: str) -> float | None:
+        return float(self._values[2 + self._names.index(name)]) if name in self._names else None
+
+    @property
+    def has_finite_weights(self) -> bool:
+        return bool(self._values[0])
+
+    @property
+    def has_finite_gradients(self) -> bool:
+        return bool(self._values[1])
+
+    @property
+    def samples(self) -> Array:
+        return self._values[2 + len(self._names) :]
+
+    @property
+    def loss(self) -> float | None:
+        """The number `loss`, less the running `total` that it was added to."""
+        loss = self.number("loss")
+        return None if loss is None else loss - (self.number("total") or 0.0)
+
+
+@_jit
+def _measure(numbers: Sequence[Any], weights: Sequence[Any], gradients: Sequence[Any]) -> Any:
+    first = [_are_finite(weights), _are_finite(gradients), *(jnp.mean(_widened(number)) for number in numbers)]
+    parts = [*(one.reshape(1) for one in first), *map(_sample, weights)]
+    dtype = jnp.float64 if any(part.dtype == np.float64 for part in parts) else jnp.float32
+    return jnp.concatenate([part.astype(dtype) for part in parts])
+
+
+def _are_finite(tensors: Sequence[Any]) -> Any:
+    """Large tensors are checked on their samples. A NaN spreads far within a step."""
+    if sum(tensor.size for tensor in tensors) > SMALL:
+        tensors = [jnp.concatenate(list(map(_sample, tensors)))]
+    return jnp.array([jnp.isfinite(tensor).all() for tensor in tensors], bool).all()
 
 
 @_jit
@@ -42,7 +81,7 @@ def copies(arrays: Sequence[Any]) -> list[Any]:
 
 
 def sample_places(shapes: Sequence[Sequence[int]]) -> list[slice]:
-    """Where the sample of each tensor is among those that `measure` has joined."""
+    """Where the sample of each tensor is among those of `Measured`."""
     sizes = (len(sampled(range(size), size)) for size in map(math.prod, shapes))
     return list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -37,6 +37,8 @@ _NEVER_RAN = (
     "The script's gradients were traced, but no jitted function that trains with them was called. A step that is "
     "compiled ahead of time, with lower() and compile(), is not seen."
 )
+#: What reads a call's outputs, once its arguments have been read.
+_Begun = Callable[[Outputs], None] | None
 #: By jaxpr, for as long as JAX keeps that. False for a function that is not watched.
 _programs: ByIdentity[Program | bool] = ByIdentity()
 
@@ -59,19 +61,16 @@ class Calls:
 
     def _watching(self, original: Function) -> Function:
         def run_jitted(*arguments: Any, **options: Any) -> Any:
-            watched = self._guard(self._watched, original, arguments, options) if private.is_top_level() else None
+            watched = self._guard(self._begin, original, arguments, options) if private.is_top_level() else None
             if watched is None:
                 return original(*arguments, **options)
-            call, program = watched
-            program.calls += 1
-            # If nothing is donated, our work can wait until the device is busy.
-            begun = self._guard(self._steps.begin, program, call, None) if call.donates else None
+            call, program, begun = watched
             ran = call.run(program.calls == 1)
             return self._guard(self._end, program, call, begun, ran) or ran
 
         return run_jitted
 
-    def _end(self, program: Program, call: JittedCall, begun: Callable[[Outputs], None] | None, ran: Any) -> Any:
+    def _end(self, program: Program, call: JittedCall, begun: _Begun, ran: Any) -> Any:
         result, outputs = call.take_apart(ran)
         if not call.donates:
             begun = self._steps.begin(program, call, outputs)
@@ -79,9 +78,10 @@ class Calls:
             begun(outputs)
         return result
 
-    def _watched(
+    def _begin(
         self, original: Function, arguments: tuple[Any, ...], options: dict[str, Any]
-    ) -> tuple[JittedCall, Program] | None:
+    ) -> tuple[JittedCall, Program, _Begun] | None:
+        """None for a call that is not watched. If nothing is donated, our work waits until the device is busy."""
         call = JittedCall(original, arguments, options)
         program = _programs.get(call.jaxpr)
         if program is None:
@@ -96,7 +96,8 @@ class Calls:
             return None
         if program.passes:
             self._profiler.framework = self._profiling
-        return call, program
+        program.calls += 1
+        return call, program, self._steps.begin(program, call, None) if call.donates else None
 
     def _read(self, call: JittedCall) -> Program | bool:
         """Each function of `jax.numpy` is jitted too, and is passed over quickly."""
@@ -131,7 +132,7 @@ class Calls:
     def _settle(self, is_closing: bool) -> None:
         if is_closing and (self._has_computed or self._why_idle):
             self._session.idle_reason = self._session.idle_reason or self._why_idle or _NO_GRADIENTS
-        elif not is_closing and self._steps.training:
+        if self._steps.training:
             self._guard(self._steps.finish, False)
 
     def _guard(self, work: Callable[..., Result], *args: Any) -> Result | None:
@@ -141,7 +142,7 @@ class Calls:
                 return None
             self._is_working = True
             try:
-                with _own_settings():
+                with np.errstate(all="ignore"), _without_checks() if private.has_checks_on() else nullcontext():
                     return work(*args)
             except Exception as error:
                 reraise_if_from_handler(error)
@@ -159,13 +160,7 @@ def _is_of_library(call: JittedCall) -> bool:
 
 
 @contextmanager
-def _own_settings() -> Iterator[None]:
+def _without_checks() -> Iterator[None]:
     """Turns off the checks that a script may have turned on for its own code."""
-    with (
-        np.errstate(all="ignore"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.no_tracing(False),
-        jax.transfer_guard("allow"),
-    ):
+    with jax.debug_nans(False), jax.debug_infs(False), jax.no_tracing(False), jax.transfer_guard("allow"):
         yield

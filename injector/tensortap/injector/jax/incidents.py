@@ -63,7 +63,7 @@ def _has_nan(batch: Sequence[Any]) -> bool:
 
 def _locate(model: TrainedModel, seen: Pass, has_trained: bool) -> Location:
     flawed = _non_finite(model, seen.weights)
-    if has_trained and not seen.updates and not seen.is_finite("weights"):
+    if has_trained and not seen.updates and not seen.has_finite_weights:
         return _in_update(model, seen, flawed)
     if flawed:
         return Location("forward", place_of(flawed[0].layer), True, {"flawed_weights": first_names(flawed)})
@@ -95,7 +95,7 @@ def _non_finite(model: TrainedModel, tensors: Any) -> list[Any]:
 
 
 def _in_update(model: TrainedModel, seen: Pass, spoilt: list[Any]) -> Location:
-    spoilt = spoilt or _non_finite(model, model.split(seen.measured["samples"])) or model.parameters
+    spoilt = spoilt or _non_finite(model, model.split(seen.measured.samples)) or model.parameters
     facts = {"parameters": first_names(spoilt), "optimizer": model.optimizer.name}
     return Location("update", place_of(spoilt[0].layer), True, facts)
 

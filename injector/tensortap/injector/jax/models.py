@@ -83,7 +83,7 @@ class TrainedModel:
         return any(ref() is not None for ref in self._returned)
 
     def split(self, samples: Array) -> list[Array]:
-        """The sample of each parameter, from those that `arrays.measure` has joined."""
+        """The sample of each parameter, from those of `Measured`."""
         return [samples[place].astype(np.float64) for place in self._places]
 
     def note_samples(self, samples: Array) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tensortap.injector.graph.arrays import Array
-from tensortap.injector.jax.arrays import any_deleted, copies, measure
+from tensortap.injector.jax.arrays import Measured, any_deleted, copies
 from tensortap.injector.jax.marks import Optimizer, Shapes
 from tensortap.injector.jax.program import TracedPass
 from tensortap.injector.recording.readings import Step
@@ -21,7 +25,9 @@ class Pass:
         weights: As they were before the pass.
         inputs: The arguments of the `traced` pass that are at hand, by their numbers.
         numbers: The `loss`, the running `total` that is to be subtracted from it, and the learning `rate`.
-        measured: What `arrays.measure` gives. It may still be on its way.
+        measured: It may still be on its way from the device.
+        losses: Of each of the `steps`, if there are several.
+        began: When the call was made.
         samples: If its update is to be measured, a sample of each weight and of its gradient.
         record: The TRAIN step that it is part of.
         is_repeat: Whether the model's pass before it had the very same weights.
@@ -36,7 +42,9 @@ class Pass:
     gradients: Sequence[Any] = ()
     numbers: dict[str, Any] = field(default_factory=dict)
     optimizer: Optimizer | None = None
-    measured: Mapping[str, Any] = field(default_factory=dict)
+    measured: Measured = field(init=False)
+    losses: Any = None
+    began: float = field(default_factory=time.time)
     samples: Sequence[tuple[Array, Array | None]] = ()
     record: Step = field(init=False)
     is_repeat: bool = False
@@ -78,22 +86,26 @@ class Pass:
 
     def measure(self, weights: Sequence[Any]) -> None:
         """Starts to compute the few numbers of every step. `weights` are as they are after the call."""
-        losses = {"losses": copies([self.numbers.pop("loss")])[0]} if self.steps > 1 else {}
-        self.measured = measure(self.numbers, weights, self.gradients) | losses
+        if self.steps > 1:
+            (self.losses,) = copies([self.numbers.pop("loss")])
+        self.measured = Measured(self.numbers, weights, self.gradients)
         self.numbers = {}
+
+    def each_loss(self) -> list[float]:
+        """The loss of each of the `steps`, or none if it is unknown."""
+        if self.losses is not None:
+            return list(map(float, np.asarray(self.losses, np.float64).reshape(self.steps, -1).mean(1)))
+        return [] if (loss := self.measured.loss) is None else [loss]
+
+    @functools.cached_property
+    def loss(self) -> float | None:
+        return next(iter(self.each_loss()), None)
+
+    @property
+    def has_finite_weights(self) -> bool:
+        """They are the new ones if it `updates`. Those that a scan returns are of a later step."""
+        return self.steps > 1 or self.measured.has_finite_weights
 
     def let_go(self) -> None:
         self.weights = self.gradients = ()
         self.inputs = {}
-
-    def number(self, name: str) -> float | None:
-        return float(self.measured[name]) if name in self.measured else None
-
-    @property
-    def loss(self) -> float | None:
-        loss = self.number("loss")
-        return None if loss is None else loss - (self.number("total") or 0.0)
-
-    def is_finite(self, part: str) -> bool:
-        """Of the `gradients`, or of the `weights`, which are the new ones if it `updates`."""
-        return bool(self.measured.get(f"finite_{part}", True))

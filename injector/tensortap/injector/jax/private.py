@@ -19,6 +19,20 @@ is_top_level: Callable[[], bool] = core.trace_state_clean
 #: A later version's calls take only JAX's own path, which is slower.
 _NEWEST_TRIED = (0, 12, 2)
 _EXECUTABLE = pxla.MeshExecutable
+_CHECKS = (
+    config.debug_nans,
+    config.debug_infs,
+    config.debug_key_reuse,
+    config.no_tracing,
+    config.transfer_guard_host_to_device,
+    config.transfer_guard_device_to_device,
+    config.transfer_guard_device_to_host,
+)
+
+
+def has_checks_on() -> bool:
+    """Whether the script has asked JAX to check its calls."""
+    return any(check.value not in (None, False, "allow") for check in _CHECKS)
 
 
 def patch_gradients(undo: ExitStack, wrap: Callable[[Function], Function]) -> None:
@@ -91,9 +105,8 @@ class JittedCall:
         self.donated: Sequence[bool] = self._traced.params["donated_invars"]
         self.donates = any(self.donated)
         self.names: Sequence[str] = self._traced.arg_names
-        is_checked = jax.config.jax_debug_nans or jax.config.jax_debug_infs or jax.config.jax_debug_key_reuse
         is_tried = jax.__version_info__ <= _NEWEST_TRIED
-        self._may_hurry = is_tried and not (is_checked or self.jaxpr.jaxpr.is_high)
+        self._may_hurry = is_tried and not (has_checks_on() or self.jaxpr.jaxpr.is_high)
 
     def run(self, is_first: bool) -> Any:
         """Runs the script's own executable, and gives what JAX expects."""

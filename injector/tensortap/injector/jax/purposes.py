@@ -51,9 +51,8 @@ class Purposes:
         held = self._held
         self._held = []
         for _, seen in held:
-            if "loss" in seen.measured:
-                numbers = {name: seen.measured[name] for name in ("loss", "total") if name in seen.measured}
-                self._training.evaluate(self.model, numbers, seen.rows)
+            if seen.loss is not None:
+                self._training.evaluate(self.model, seen.measured, seen.rows)
 
     def _evaluate_before(self, seen: Pass) -> None:
         seen.is_repeat = self._held[0][1].is_repeat

@@ -14,6 +14,7 @@ import numpy as np
 from tensortap.core.modes import ModeKeys
 from tensortap.injector.console import say
 from tensortap.injector.jax import arrays, marks
+from tensortap.injector.jax.arrays import Measured
 from tensortap.injector.jax.marks import Differentiated, Optimizer, Shapes
 from tensortap.injector.jax.passes import Pass
 from tensortap.injector.jax.private import JittedCall
@@ -121,7 +122,7 @@ class Steps:
         loss = evaluation.loss
         numbers = {} if loss.total is None else {"total": arrays.copies([call.inputs[loss.total]])[0]}
         rows = evaluation.rows_for(model.shapes) or 0
-        return lambda outputs: training.evaluate(model, {**numbers, "loss": outputs[loss.output]}, rows)
+        return lambda outputs: training.evaluate(model, Measured({**numbers, "loss": outputs[loss.output]}), rows)
 
     def _find_model(self, seen: Pass) -> tuple[Training, Purposes] | None:
         """None for a pass that is not recorded. Beside a model, a bare array is an input, as in a saliency map."""
@@ -150,7 +151,7 @@ class Steps:
             training.recorder.gap("Further models", f"Only {_MOST_MODELS} trees of parameters are recorded.")
             return None
         model = training.add_model(seen)
-        model.note_samples(np.asarray(arrays.measure({}, seen.weights, ())["samples"]))
+        model.note_samples(Measured({}, seen.weights).samples)
         self._purposes.append(Purposes(training, model))
         return training, self._purposes[-1]
 

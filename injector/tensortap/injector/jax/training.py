@@ -11,7 +11,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ from tensortap.injector.graph.reading import DueParts
 from tensortap.injector.graph.summaries import Summary
 from tensortap.injector.graph.transfers import GRADIENTS, WEIGHTS
 from tensortap.injector.jax import arrays, incidents
+from tensortap.injector.jax.arrays import Measured
 from tensortap.injector.jax.marks import Optimizer
 from tensortap.injector.jax.models import TrainedModel
 from tensortap.injector.jax.passes import Pass
@@ -61,8 +62,8 @@ class Training:
         #: A replay costs as much as a step, so it has a thinner automatic schedule.
         self._replays = Sampler(recorder.options.overhead_budget, self._clock)
         #: What is on its way from the device, each with what reads it.
-        self._waiting: deque[tuple[Mapping[str, Any], Callable[[], None]]] = deque()
-        self._is_evaluating = False
+        self._waiting: deque[tuple[Measured, Callable[[], None]]] = deque()
+        self._is_evaluating = self._has_timed_out = False
         #: The collections that fell due inside a scan, where no tensor can be read.
         self._owed = 0
         self._listed: deque[int] = deque(maxlen=64)
@@ -104,11 +105,12 @@ class Training:
 
     def end(self, model: TrainedModel, seen: Pass) -> None:
         """Takes a pass that has been dispatched and measured."""
+        self._has_timed_out = False
         self._boundaries.leave(1)
         read = self._read_scan if seen.steps > 1 else self._read_numbers
         self._wait_for(seen.measured, functools.partial(read, model, seen))
 
-    def evaluate(self, model: TrainedModel, numbers: dict[str, Any], rows: int) -> None:
+    def evaluate(self, model: TrainedModel, measured: Measured, rows: int) -> None:
         self._boundaries.commit()
         if not self._is_evaluating:
             self._is_evaluating = True
@@ -116,7 +118,6 @@ class Training:
             self._add_last_losses()
         step = self.recorder.begin(ModeKeys.EVAL, self._ops)
         step.batch_size = rows
-        measured = arrays.measure(numbers, (), ())
         self._wait_for(measured, functools.partial(self._read_evaluation, model, step, measured))
 
     def settle(self) -> None:
@@ -126,12 +127,13 @@ class Training:
     def finish(self, is_closing: bool) -> None:
         """Writes all that is pending. The run may be ending because its device hangs."""
         self._boundaries.commit()
-        deadline = time.monotonic() + _SECONDS_AT_CLOSE
+        deadline = time.monotonic() + (0.0 if self._has_timed_out else _SECONDS_AT_CLOSE)
         while self._waiting and time.monotonic() < deadline:
-            if _is_ready(self._waiting[0][0]):
+            if self._waiting[0][0].is_ready():
                 self._waiting.popleft()[1]()
             else:
                 time.sleep(0.002)
+        self._has_timed_out = bool(self._waiting)
         self._add_last_losses()
         if is_closing and self._waiting:
             self._waiting.clear()
@@ -139,14 +141,14 @@ class Training:
         elif is_closing:
             self.recorder.guard("weights and gradients", self._read_last_step)
 
-    def _wait_for(self, measured: Mapping[str, Any], read: Callable[[], None]) -> None:
+    def _wait_for(self, measured: Measured, read: Callable[[], None]) -> None:
         self._waiting.append((measured, read))
-        while self._waiting and (len(self._waiting) > _MOST_WAITING or _is_ready(self._waiting[0][0])):
+        while self._waiting and (len(self._waiting) > _MOST_WAITING or self._waiting[0][0].is_ready()):
             self._waiting.popleft()[1]()
 
-    def _read_evaluation(self, model: TrainedModel, step: Step, measured: Mapping[str, Any]) -> None:
-        loss = float(measured["loss"]) - float(measured.get("total", 0.0))
-        step.readings.add_scalar(model.loss, (loss,), "float32")
+    def _read_evaluation(self, model: TrainedModel, step: Step, measured: Measured) -> None:
+        if (loss := measured.loss) is not None:
+            step.readings.add_scalar(model.loss, (loss,), "float32")
         self.recorder.commit(step, self._ops)
 
     def _read_tensors(self, model: TrainedModel, seen: Pass, readings: PendingReadings) -> float | None:
@@ -178,8 +180,7 @@ class Training:
         if replay.obstacle:
             self.recorder.gap("Updates", replay.obstacle)
         elif seen.samples and may_replay:
-            samples = arrays.measure({}, replay(seen.inputs), ())["samples"]
-            self._add_update(model, seen, np.asarray(samples), readings)
+            self._add_update(model, seen, Measured({}, replay(seen.inputs)).samples, readings)
         seen.samples = ()
 
     def _gradients(self, seen: Pass, due: int) -> Sequence[Any]:
@@ -222,14 +223,13 @@ class Training:
                 if squared_norm is not None and len(self.models) == 1:
                     readings.add_scalar(self._catalogue.slot(GRADIENT_NORM), (math.sqrt(squared_norm),))
                 if seen.updates:
-                    self._add_update(model, seen, seen.measured["samples"], readings)
+                    self._add_update(model, seen, seen.measured.samples, readings)
                 self._add_to_step(seen.record, readings)
         self._latest.clear()
 
     def _read_numbers(self, model: TrainedModel, seen: Pass) -> None:
         """Adds a pass's loss to its step. The update of a pass that makes none itself shows at the next one."""
-        seen.measured = {name: np.asarray(array) for name, array in seen.measured.items()}
-        samples = seen.measured["samples"]
+        samples = seen.measured.samples
         model.note_samples(samples)
         before, losses = self._read_last.get(model, (None, []))
         if not seen.earlier:
@@ -242,8 +242,8 @@ class Training:
             losses.append(seen.loss)
         if seen.updates:
             self._add_losses(model, seen, losses)
-            self._add_result(model, seen, samples, seen.optimizer, seen.number("rate"))
-        is_finite = math.isfinite(seen.loss or 0.0) and seen.is_finite("weights") and seen.is_finite("gradients")
+            self._add_result(model, seen, samples, seen.optimizer, seen.measured.number("rate"))
+        is_finite = math.isfinite(seen.loss or 0.0) and seen.has_finite_weights and seen.measured.has_finite_gradients
         signals = StepSignals(seen.step, seen.loss, is_finite, seen.rows, series=model.name)
         last_step = None if before is None else before.step
         self._monitors.on_step(signals, functools.partial(incidents.snapshot, model, seen, last_step))
@@ -251,13 +251,13 @@ class Training:
             seen.let_go()
 
     def _read_scan(self, model: TrainedModel, first: Pass) -> None:
-        """Counts the later steps of a call that made several. Of those, only the losses are known."""
-        losses = np.asarray(first.measured["losses"], np.float64).reshape(first.steps, -1).mean(1).tolist()
-        ends_finite = first.is_finite("weights")
-        first.measured = {**first.measured, "loss": losses[0], "finite_weights": True}
+        """Counts the later steps of a call that made several. Only their losses are known, and they share its time."""
         self._read_numbers(model, first)
-        for row, loss in enumerate(losses[1:], 1):
+        ends_finite = first.measured.has_finite_weights
+        seconds = (time.time() - first.began) / first.steps
+        for row, loss in enumerate(first.each_loss()[1:], 1):
             current = self._boundaries.enter(model.optimizer, 0)
+            current.step.time = first.began + (row + 1) * seconds
             current.squared_norm = None
             current.losses[model.loss] = loss
             if self._parts.due(current.step.readings.due) & {WEIGHTS, GRADIENTS}:
@@ -321,10 +321,6 @@ class Training:
             if (form := readings.form(parameter.weight)) and form.update:
                 reading = Reading(dtype, parameter.shape, update_fields(old, new, push))
                 readings.put(parameter.weight, ("update",), reading)
-
-
-def _is_ready(measured: Mapping[str, Any]) -> bool:
-    return bool(next(iter(measured.values())).is_ready())
 
 
 def _is_number(rate: Any) -> bool:

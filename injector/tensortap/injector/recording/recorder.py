@@ -204,7 +204,7 @@ class Recorder:
         self.overhead.reading += step.readings.seconds
         if step.sampled or self._untimed:
             self._charge(step)
-        step.time = time.time()
+        step.time = step.time or time.time()
         if not self._closed and (by_target or self._writer or not self.muted):
             (self._writer or self._open()).submit(step)
         if step is self._training:
