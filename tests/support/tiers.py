@@ -34,6 +34,7 @@ _QUICK = (
     "diagnosis/test_without_probes.py",
     "diff/test_comparing.py",
     "docs/test_links.py",
+    "docs/test_names.py",
     "docs/test_pages.py",
     "golden/",
     "injector/",
