@@ -84,7 +84,7 @@ def test_what_is_no_rule_is_refused(trial):
 def test_needs_are_entries_of_a_config():
     needs = [entry for one in (*BUILT_IN_RULES, small_loss) for entry in one.needs]
     config = parse_config({"CollectionConfigurations": needs})
-    assert set(config.requested) == {"losses", "scalars", "weights", "gradients", "layers"}
+    assert set(config.requested) == {"losses", "scalars", "weights", "gradients", "layers", "metrics"}
 
 
 def test_a_live_trial_is_diagnosed_again_as_steps_arrive(tmp_path):

@@ -9,12 +9,18 @@ from tensortap.core.config import RuleSpec
 from tensortap.core.modes import ModeKeys
 from tensortap.trials import create_trial
 from tensortap.trials.rules import evaluate
-from tensortap.trials.rules.sagemaker import RULES
+from tensortap.trials.rules.sagemaker import PROFILER_RULES, RULES
 from tensortap.trials.rules.specs import built_in_rule
 from tests.rules.network import Network
 from tests.support.recording import Recording
 
 ALONE = [kind.__name__ for kind in RULES if kind.__name__ != "SimilarAcrossRuns"]
+#: tests/profiling and tests/boosting have the healthy runs of these.
+NEED_ANOTHER_RUN = [kind.__name__ for kind in PROFILER_RULES] + [
+    "CreateXgboostReport",
+    "FeatureImportanceOverweight",
+    "TreeDepth",
+]
 MEMORISES = {"samples": 48, "separation": 0.12, "steps": 400, "rate": 0.3}
 
 
@@ -97,7 +103,7 @@ def test_a_rule_fires_on_its_fault_with_only_what_it_asked_for(tmp_path, name, p
     ids=["layers", "functions", "noisy", "converges at once"],
 )
 def test_no_rule_fires_on_a_healthy_run_or_on_the_way(tmp_path, healthy):
-    rules = [rule_of(name) for name in ALONE]
+    rules = [rule_of(name) for name in ALONE if name not in NEED_ANOTHER_RUN]
     trial = Network(**healthy).record(tmp_path, rules)
     outcomes = {rule.name: evaluate(rule, trial) for rule in rules}
     assert {name: outcome for name, outcome in outcomes.items() if outcome.findings or outcome.skipped} == {}
@@ -128,14 +134,16 @@ def test_a_pause_between_steps_is_a_stall(tmp_path):
     assert finding.step == 2
 
 
-@pytest.mark.parametrize("name", [name for name in ALONE if name != "StalledTrainingRule"])
+@pytest.mark.parametrize(
+    "name", [name for name in ALONE if name not in ("StalledTrainingRule", "MaxInitializationTime")]
+)
 def test_a_rule_without_its_data_says_so(tmp_path, name):
     recording = Recording(tmp_path, save_shape=True)
     recording.step({"input": np.zeros(3)}, ModeKeys.EVAL)
     recording.close()
     outcome = evaluate(rule_of(name), create_trial(tmp_path))
     assert (outcome.findings, outcome.crashed) == ((), False)
-    assert "The trial has no" in outcome.skipped.reason
+    assert outcome.skipped.reason.startswith(("The trial has no", "The job used no", "An explicit hook keeps no"))
 
 
 def test_a_pattern_that_matches_nothing_is_not_a_pass(tmp_path):

@@ -8,7 +8,7 @@ from tensortap.core.config.schema import json_schema
 from tensortap.core.errors import ConfigError
 from tensortap.sdk import CollectionConfig, ProfilerRule, PyTorch, Rule, rule_configs
 from tensortap.sdk.debugger.rules import rule_entries
-from tensortap.trials.rules.sagemaker import RULES
+from tensortap.trials.rules.sagemaker import PROFILER_RULES, RULES
 from tests.support.cli import write_script
 
 
@@ -17,9 +17,11 @@ def dead_relu(**options):
 
 
 def test_each_rule_has_a_factory():
-    assert len(RULES) == 18
-    for kind in RULES:
+    assert (len(RULES), len(PROFILER_RULES)) == (33, 12)
+    for kind in set(RULES) - set(PROFILER_RULES):
         assert getattr(rule_configs, kind.name)()["DebugRuleConfiguration"]["RuleConfigurationName"] == kind.__name__
+    for kind in PROFILER_RULES:
+        assert ProfilerRule.sagemaker(getattr(rule_configs, kind.__name__)()).spec.rule == kind.__name__
 
 
 @pytest.mark.parametrize(

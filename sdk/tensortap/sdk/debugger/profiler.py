@@ -115,7 +115,8 @@ def hook_with_profiler(hook: Any, rules: Any, config: Any, is_disabled: bool = F
     if not (isinstance(config, ProfilerConfig | None) or is_official(config, "ProfilerConfig")):
         raise ConfigError(f"profiler_config is a {type(config).__name__}. Give a tensortap.sdk.ProfilerConfig.")
     is_disabled = is_disabled or bool(config and config.disable_profiler)
-    has_rules = any(isinstance(rule, ProfilerRule) or is_official(rule, "ProfilerRule") for rule in rules or ())
+    listed = rules if isinstance(rules, list | tuple) else ()  # `checked_hook` refuses anything else
+    has_rules = any(isinstance(rule, ProfilerRule) or is_official(rule, "ProfilerRule") for rule in listed)
     if is_disabled and has_rules:
         raise ConfigError("Profiler rules need the profile, but disable_profiler is set. Remove one or the other.")
     if hook is False and not is_disabled and (config or has_rules):

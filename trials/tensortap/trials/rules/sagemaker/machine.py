@@ -165,7 +165,10 @@ class LowGPUUtilization(ProfilerBuiltIn):
 @dataclass(eq=False)
 class OverallSystemUsage(ProfilerBuiltIn):
     def faults(self, run: RuleData) -> Iterator[Finding]:
-        for load in loads_of(run.trial):
+        loads = [load for load in loads_of(run.trial) if np.isfinite(load.cpu).any()]
+        if not loads and not run.is_live:
+            raise CannotRun("The trial has no measure of the machine's load: the job was too short.")
+        for load in loads:
             measures = {"CPU": load.cpu, "I/O wait": load.io_wait, "GPU": load.gpu, "GPU memory": load.gpu_memory}
             texts = [
                 f"{name} {load.percentile(values, 50):.0f}% and {load.percentile(values, 95):.0f}%"

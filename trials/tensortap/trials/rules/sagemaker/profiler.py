@@ -17,7 +17,7 @@ from tensortap.trials.analysis.timing import step_seconds
 from tensortap.trials.profile.timing import PHASE_NAMES, require_timings
 from tensortap.trials.rules.builtin import BUILT_IN_RULES, base
 from tensortap.trials.rules.finding import Finding
-from tensortap.trials.rules.rule import evaluate
+from tensortap.trials.rules.rule import CannotRun, evaluate
 from tensortap.trials.rules.sagemaker import machine
 from tensortap.trials.rules.sagemaker.base import BuiltIn
 from tensortap.trials.rules.sagemaker.machine import ProfilerBuiltIn
@@ -75,10 +75,12 @@ class StepOutlier(ProfilerBuiltIn):
     n_outliers: Count = 10
 
     def faults(self, run: RuleData) -> Iterator[Finding]:
-        for mode in dict.fromkeys((run.mode, ModeKeys.EVAL) if self.mode is ModeKeys.GLOBAL else (self.mode,)):
-            steps, seconds = step_seconds(run.trial, mode)
-            if len(steps) <= self.n_outliers:
-                continue
+        modes = (run.mode, ModeKeys.EVAL) if self.mode is ModeKeys.GLOBAL else (self.mode,)
+        timed = {mode: step_seconds(run.trial, mode) for mode in modes}
+        timed = {mode: (steps, seconds) for mode, (steps, seconds) in timed.items() if len(steps) > self.n_outliers}
+        if not timed and not run.is_live:
+            raise CannotRun(f"The trial has no more than n_outliers ({self.n_outliers}) timed steps.")
+        for mode, (steps, seconds) in timed.items():
             is_outlier = seconds > seconds.mean() + self.stddev * seconds.std()
             usual = float(np.median(seconds))
             lost = (seconds[is_outlier] - usual).sum()
