@@ -165,7 +165,7 @@ class LowGPUUtilization(ProfilerBuiltIn):
 @dataclass(eq=False)
 class OverallSystemUsage(ProfilerBuiltIn):
     def faults(self, run: RuleData) -> Iterator[Finding]:
-        loads = [load for load in loads_of(run.trial) if np.isfinite(load.cpu).any()]
+        loads = [load for load in loads_of(run.trial) if load.seconds[np.isfinite(load.cpu)].sum() >= _interval(run)]
         if not loads and not run.is_live:
             raise CannotRun("The trial has no measure of the machine's load: the job was too short.")
         for load in loads:
