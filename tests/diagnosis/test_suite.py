@@ -2,7 +2,7 @@
 
 import runpy
 
-from tensortap.trials.rules.builtin import BUILT_IN_RULES
+from tensortap.trials.rules.builtin import BUILT_IN_RULES, base
 from tests.support import REPOSITORY
 
 SUITE = runpy.run_path(str(REPOSITORY / "benchmarks" / "diagnosis" / "run.py"))
@@ -14,6 +14,11 @@ NOT_IN_THE_SUITE = {
     "gradients_blow_up",
     "loss_diverges",
     "metric_watched_in_wrong_direction",
+    "accuracy_at_chance",
+    "reward_collapses",
+    "logged_loss_not_finite",
+    "logs_hide_non_finite_loss",
+    *(rule.name for rule in BUILT_IN_RULES if rule.family == base.SPEED),
 }
 
 

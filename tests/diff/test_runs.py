@@ -78,7 +78,7 @@ def test_another_batch_shows_at_its_step_in_the_health_record(run):
     result = diff(run("base"), run("batch"))
     both = all(57 in create_trial(run(name)).tensor("Net_input_0").steps("TRAIN") for name in ("base", "batch"))
     assert where(result) == (57, "Net_input_0" if both else "CrossEntropyLoss_output_0")
-    assert both or "was not saved by both at step 57" in result.notes[0]
+    assert both or "the batch of step 57" in result.notes[0]
 
 
 def test_another_batch_shows_in_the_input_with_statistics_against_values(run):

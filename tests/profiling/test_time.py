@@ -137,6 +137,28 @@ def test_slow_work_in_the_loop_is_named(forked, tmp_path, rule, body):
     assert marked(script) in found[rule].message
 
 
+def test_an_evaluation_after_every_step_is_named(forked, tmp_path):
+    code = """
+        def evaluate(step):
+            model.eval()
+            with torch.no_grad():
+                for x in X[:64].split(32):
+                    model(x)
+                    time.sleep(0.05)  # here
+            model.train()
+        train(32, evaluate)
+    """
+    script = write(tmp_path, code)
+    found = problems(forked(script, config={}).trial)
+    assert [(rule, one.where) for rule, one in found.items()] == [("slow_evaluation", f"evaluate at {marked(script)}")]
+
+
+def test_a_slow_start_is_named(forked, tmp_path):
+    script = write(tmp_path, "def prepare():\n    time.sleep(12)  # here\nprepare()\ntrain(16)")
+    found = problems(forked(script, config={}).trial)
+    assert [(rule, one.where) for rule, one in found.items()] == [("slow_start", f"prepare at {marked(script)}")]
+
+
 def test_a_loader_that_takes_most_of_a_tiny_step_is_no_problem(forked, tmp_path):
     script = write(tmp_path, "train(64, batches=DataLoader(torch.utils.data.TensorDataset(X, Y), 64, shuffle=True))")
     trial = forked(script, config={}).trial
