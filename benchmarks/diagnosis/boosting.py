@@ -74,6 +74,13 @@ def deep_trees_for_long(run):
 
 
 @case("trees_overfit")
+def memorised_with_no_turn_for_the_worse(run):
+    x, signal = run.table(1000)
+    leaves = {"min_child_samples": 1, "num_leaves": 255} if run.library == "lightgbm" else {"reg_lambda": 0}
+    run.fit(x, signal + run.random.normal(size=len(x)), regress=True, n_estimators=150, max_depth=12, **leaves)
+
+
+@case("trees_overfit")
 def regression_learns_the_noise(run):
     x, signal = run.table(1500)
     run.fit(x, signal + 3 * run.random.normal(size=len(x)), regress=True, n_estimators=150, learning_rate=0.4)

@@ -278,7 +278,7 @@ def _with_direction(metric: Metric, metrics: list[Metric]) -> Metric:
 
 @rule(order=50)
 def trees_overfit(record: Record) -> Iterator[Finding]:
-    """A held-out metric was best at an earlier round, and has got clearly worse since."""
+    """A held-out metric has got clearly worse since its best round, or stands still while training's vanishes."""
     metrics = metrics_of(record)
     judged = _judged([_with_direction(one, metrics) for one in metrics])
     held_out = [one for one in judged if not one.data.is_training]
@@ -294,6 +294,7 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
         raise CannotRun(f"Training weights the classes, rows or errors, and {held_out[0].name} does not.")
     one = telling[0]
     if not (severity := _overfit_severity(one)):
+        yield from _memorised(one, metrics, facts.earlier_rounds)
         return
     step = int(one.samples.steps[one.best_row])
     best_round = facts.earlier_rounds + step
@@ -312,6 +313,27 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
         one.name,
         severity,
     )
+
+
+def _memorised(held_out: Metric, metrics: list[Metric], earlier_rounds: int) -> Iterator[Finding]:
+    """Trees that have no error left to fit stop changing, so the held-out loss levels off and never turns up."""
+    name = held_out.info.layer_type
+    training = next((one for one in metrics if one.data.is_training and one.info.layer_type == name), None)
+    if training is None or held_out.is_higher_better or held_out.is_error_rate:
+        return
+    values = held_out.samples.values
+    has_vanished = 0 <= training.last < 0.02 * held_out.last
+    is_high = held_out.last >= 0.3 * np.fmax(values[0], held_out.baseline)
+    step = int(held_out.samples.steps[np.argmax(values <= 1.01 * held_out.best)])
+    if has_vanished and is_high and 2 * step < held_out.samples.steps[-1]:
+        yield Finding(
+            f"The model has memorised the training rows: {training.course}, while {held_out.course}, and gained "
+            f"under 1% after round {earlier_rounds + step}.",
+            "Use smaller trees, more rows in a leaf, a lower learning rate and early stopping.",
+            step,
+            held_out.name,
+            "warning" if (held_out.data.rows or _FEWEST_ROWS) >= _FEWEST_ROWS else "note",
+        )
 
 
 def _overfit_severity(metric: Metric) -> Severity | None:
