@@ -95,6 +95,28 @@ def test_a_slow_loader_is_named_in_whichever_process_it_runs(forked, tmp_path, w
     assert re.match(r"Waiting for data takes \d\d% of each step .* would save up to", finding.message)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_python_is_blamed_and_not_the_call_after_it_that_lets_go_of_the_gil(forked, tmp_path, workers):
+    code = f"""
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return len(X)
+            def encode(self):
+                until = time.thread_time() + 0.002
+                while time.thread_time() < until: pass  # here
+            def __getitem__(self, index):
+                self.encode()
+                return torch.tensor(X[index].tolist()), Y[index]
+        sys.setswitchinterval(0.007)
+        train(40, batches=DataLoader(Rows(), 32, num_workers={workers}))
+        print(max(time.sleep(0.01) or sys.getswitchinterval() for _ in range(9)))
+    """
+    script = write(tmp_path, code)
+    run = forked(script, config={})
+    assert problems(run.trial)["slow_data_loading"].where == f"encode at {marked(script)}"
+    assert float(run.stdout) == pytest.approx(0.007)
+
+
 def test_a_prefetching_thread_is_blamed_and_not_the_wait_for_it(forked, tmp_path):
     script = write(
         tmp_path,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -22,6 +23,7 @@ from tensortap.injector.profiling.clock import Clock
 from tensortap.injector.profiling.dumps import StackDumps
 from tensortap.injector.profiling.frames import current_frames, stack_of
 from tensortap.injector.profiling.framework import Framework
+from tensortap.injector.profiling.gil import retake_if_late
 from tensortap.injector.profiling.loaders import Loaders, report_to
 from tensortap.injector.profiling.memory import is_out_of_memory
 from tensortap.injector.profiling.sampler import Sampler, leave_signals_to_others, pause
@@ -130,9 +132,12 @@ class Profiler:
 
     def _run(self, stopping: Any) -> None:
         leave_signals_to_others()
-        count = 0
-        while not stopping.acquire(timeout=pause(self._sampled - self._began, count)):
-            count += 1
+        for count in itertools.count():
+            seconds = pause(self._sampled - self._began, count)
+            due = time.monotonic() + seconds
+            if stopping.acquire(timeout=seconds):
+                return
+            retake_if_late(due, count)
             try:
                 with self._lock:
                     if stopping is self._stopping:
