@@ -61,7 +61,7 @@ def test_an_example_runs_in_its_image(workspace, s3_bucket, framework, estimator
 def test_an_estimator_names_the_version_that_has_an_image(estimator, version):
     script = REPOSITORY / "examples" / "keras_digits" / "train.py"
     assert estimator(script, framework_version=version, instance_type="local").framework_version == version
-    with pytest.raises(ConfigError, match=f"Use '{version}"):
+    with pytest.raises(ConfigError, match=f"such as '{version}"):
         estimator(script, framework_version="1.6", instance_type="local")
 
 

@@ -80,9 +80,8 @@ def test_helpers_that_scripts_import(tmp_path):
 def test_smdebug_defines_nothing_of_its_own():
     names = [found.name for found in pkgutil.walk_packages(smdebug.__path__, "smdebug.")]
     assert {"smdebug.pytorch.hook", "smdebug.core.json_config"} <= set(names)
-    for module in (
-        importlib.import_module(name) for name in names if name.split(".")[1] not in ("mxnet", "tensorflow")
-    ):
+    elsewhere = ("mxnet", "tensorflow", "xgboost")
+    for module in (importlib.import_module(name) for name in names if name.split(".")[1] not in elsewhere):
         for name in getattr(module, "__all__", ()):
             assert not getattr(getattr(module, name), "__module__", "").startswith("smdebug")
 

@@ -20,7 +20,7 @@ def test_they_mean_what_ours_do(run):
 
 
 def test_every_built_in_rule_is_taken_with_its_collections(run):
-    assert len(set(run["built in"])) == 18
+    assert len(set(run["built in"])) == 21
 
 
 def test_the_profilers_config_and_rule_are_taken(run):

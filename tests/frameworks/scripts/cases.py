@@ -68,6 +68,9 @@ def _new_session(name, config):
     for framework, adapter in startup.ADAPTERS.items():
         if framework in sys.modules:
             session.attach(origin, framework, adapter)
+    for library in ("keras", "tf_keras"):
+        if library in sys.modules:
+            session.follow(origin, library, startup.LIBRARIES[library])
 
 
 def main():
