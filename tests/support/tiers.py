@@ -23,9 +23,13 @@ _CAPTURE = (
     "hooks/test_pytorch.py",
     "diagnosis/test_probes.py",
     "containers/test_versions.py",
+    "profiling/test_time.py::test_phases",
+    "profiling/test_time.py::test_a_slow_loader",
 )
 _QUICK = (
     *_CAPTURE,
+    "cluster/test_launches.py",
+    "cluster/test_source.py",
     "containers/test_contract.py",
     "containers/test_failures.py",
     "core/",
@@ -38,7 +42,10 @@ _QUICK = (
     "docs/test_pages.py",
     "golden/",
     "injector/",
+    "metrics/test_placement.py",
+    "metrics/test_rules.py",
     "old_trials/test_reading.py",
+    "profiling/test_machine_rules.py",
     "report/test_content.py",
     "rules/",
     "trials/",
@@ -69,7 +76,8 @@ _TAKE_LONG = ("pytorch/test_distributed.py",)
 def may_hold(tier: str, file: Path) -> bool:
     """Whether a test file has to be imported to find the tier's tests."""
     name = file.relative_to(REPOSITORY / "tests").as_posix()
-    return name.startswith({"quick": _QUICK, "versions": _CAPTURE}.get(tier, ""))
+    entries = {"quick": _QUICK, "versions": _CAPTURE}.get(tier, ("",))
+    return any(name.startswith(entry.partition("::")[0]) for entry in entries)
 
 
 def tiers_of(test: pytest.Item) -> set[str]:

@@ -76,8 +76,8 @@ class StepOutlier(ProfilerBuiltIn):
 
     def faults(self, run: RuleData) -> Iterator[Finding]:
         modes = (run.mode, ModeKeys.EVAL) if self.mode is ModeKeys.GLOBAL else (self.mode,)
-        timed = {mode: step_seconds(run.trial, mode) for mode in modes}
-        timed = {mode: (steps, seconds) for mode, (steps, seconds) in timed.items() if len(steps) > self.n_outliers}
+        every = {mode: step_seconds(run.trial, mode) for mode in modes}
+        timed = {mode: (steps, seconds) for mode, (steps, seconds) in every.items() if len(steps) > self.n_outliers}
         if not timed and not run.is_live:
             raise CannotRun(f"The trial has no more than n_outliers ({self.n_outliers}) timed steps.")
         for mode, (steps, seconds) in timed.items():
