@@ -33,7 +33,7 @@ def log_of_softmax(logits, labels):
 
 
 def with_a_norm(logits, labels):
-    return cross_entropy(logits, labels) + 0.01 * jnp.linalg.norm(logits * (logits > 50))
+    return cross_entropy(logits, labels) + 0.01 * jnp.linalg.norm(logits - jax.lax.stop_gradient(logits))
 
 
 def train(
