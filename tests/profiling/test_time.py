@@ -22,6 +22,13 @@ SLOW_DATA = """
     if __name__ == "__main__":
         train(24, batches=DataLoader(Rows(), 4, {}))
 """
+SLOW_WRITER = """
+import time
+class SummaryWriter:
+    def add_scalar(self, tag, scalar_value, global_step=None):
+        time.sleep(0.08)
+    add_scalars = add_hparams = add_scalar
+"""
 
 
 def test_phases_are_those_that_the_script_measures_and_the_command_shows_them(forked, tmp_path):
@@ -173,6 +180,24 @@ def test_an_evaluation_after_every_step_is_named(forked, tmp_path):
     script = write(tmp_path, code)
     found = problems(forked(script, config={}).trial)
     assert [(rule, one.where) for rule, one in found.items()] == [("slow_evaluation", f"evaluate at {marked(script)}")]
+
+
+def test_time_in_a_library_that_we_patch_is_the_scripts(forked, tmp_path):
+    package = tmp_path / "site-packages" / "tensorboardX"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "writer.py").write_text(SLOW_WRITER)
+    code = f"""
+        sys.path.insert(0, {str(package.parent)!r})
+        from tensorboardX.writer import SummaryWriter
+        def log(step):
+            SummaryWriter().add_scalar("step", step, step)  # here
+        train(32, log)
+    """
+    script = write(tmp_path, code)
+    trial = forked(script, config={}).trial
+    assert len(trial.tensor("scalar/step").steps()) > 30
+    assert [one.where for one in problems(trial).values()] == [f"log at {marked(script)}"]
 
 
 def test_a_slow_start_is_named(forked, tmp_path):

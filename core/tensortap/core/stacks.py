@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ Origin = Literal["script", "library", "python", "tensortap"]
 _MOST_SCRIPT_FRAMES = 4
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _OURS = re.compile(r"/tensortap/(injector|core|sdk|containers|trials)/")
+_ORIGINAL_CALL = re.compile(r"\b(original|exec_module)\(")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/|(?=<frozen )")
 _GENERATED = re.compile(r"/torchinductor_|/__autograph_generated_|^<eval_with_key")
@@ -124,6 +126,11 @@ def _activities_of(path: str, function: str) -> frozenset[str]:
     return frozenset(name for name, pattern in patterns if pattern.match(f"{short}:{function}"))
 
 
+def _passes_on(frame: Frame) -> bool:
+    """Whether a patch of ours is only making the call that the script asked for."""
+    return bool(_ORIGINAL_CALL.search(linecache.getline(frame.path, frame.line)))
+
+
 def summarize(stack: Stack, loop: Collection[str] = ()) -> Summary:
     """`loop` names the script's functions that hold the training loop, and so say nothing of what it does now."""
     own = [frame for frame in stack if frame.origin == "script"]
@@ -138,7 +145,7 @@ def summarize(stack: Stack, loop: Collection[str] = ()) -> Summary:
             found = _activities_of(frame.path, frame.function)
             activities |= found
             collective = frame.function if "communication" in found else collective
-    if any(frame.origin == "tensortap" for frame in below):
+    if any(frame.origin == "tensortap" and not _passes_on(frame) for frame in below):
         activities.add("tensortap")
     frames = tuple(frame.shortened() for frame in _without_comprehensions(own)[:_MOST_SCRIPT_FRAMES])
     return Summary(frames, inside[0].shortened() if inside else None, frozenset(activities), collective)

@@ -145,8 +145,13 @@ def _interruptions(record: Record, phase: str, least_share: float, fix: str) -> 
         whole = timing.whole
         site = culprit(whole, phase)
         seconds = whole.phases[phase]
+        trains = {one.place.frame for one in whole.of("training", "compute", "backward")}
+        if site and site.place.frame not in trains:  # its line may also set the work up, and trace it
+            around = whole.of("training", "script", "compile")
+            seconds += sum(one.seconds for one in around if one.place.frame == site.place.frame)
         is_habit = all(timing.part(one / 4, (one + 1) / 4).share(phase) >= least_share / 2 for one in range(4))
-        if site and is_habit and whole.share(phase) >= least_share and (severity := severity_of(timing, seconds, site)):
+        is_large = seconds >= least_share * whole.seconds
+        if site and is_habit and is_large and (severity := severity_of(timing, seconds, site)):
             message = (
                 f"{PHASE_NAMES[phase].capitalize()}: {cost_text(whole, seconds)}{on_worker(record, timing)}, mostly in "
                 f"{site.place}. {saving_text(whole, seconds)}"
