@@ -16,7 +16,8 @@ from tensortap.core.format.markers import Markers
 from tensortap.core.format.segment import Column, Contents, Listed, Shard, merge_segments, write_segment
 from tensortap.core.kinds import Kind, TensorInfo
 from tensortap.core.stores import FolderStore
-from tensortap.injector.recording import writer
+from tensortap.core.stores.ahead import ReadAhead
+from tensortap.injector.recording import compactor, writer
 from tensortap.trials import create_trial, no_refresh
 from tensortap.trials.reader import cache, view
 from tensortap.trials.reader.cache import CachedReads
@@ -35,6 +36,22 @@ def opened(folder, streams=1):
     while len(list(folder.glob("index/*.start.json"))) < streams and time.monotonic() < deadline:
         time.sleep(0.01)
     return create_trial(folder)
+
+
+def test_a_slow_last_merge_is_given_up_and_the_run_still_reads_as_completed(tmp_path, monkeypatch):
+    read = ReadAhead.read
+    monkeypatch.setattr(ReadAhead, "read", lambda *details: time.sleep(0.2) or read(*details))
+    monkeypatch.setattr(compactor, "_SECONDS_TO_FINISH", 0.1)
+    monkeypatch.setattr(writer, "PATIENCE_SECONDS", 5)
+    recording = Recording(tmp_path)
+    for step in range(3):
+        recording.step({f"loss/{number}": float(step) for number in range(100)})
+        opened(tmp_path).wait_for_steps([step], timeout=60)
+    recording.close()
+    trial = create_trial(tmp_path)
+    assert (trial.status, trial.gaps, trial.tensor("loss/99").series()[1].tolist()) == ("completed", [], [0, 1, 2])
+    assert len(list(tmp_path.glob("index/*.safetensors"))) >= 3
+    assert not list(tmp_path.glob("index/*.safetensors.*"))
 
 
 def test_a_reader_follows_a_job_through_its_merges(tmp_path):

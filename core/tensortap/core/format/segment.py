@@ -13,6 +13,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -109,11 +110,13 @@ def write_segment(
     return _write(store, stream, (number, number), contents, sizes, lambda column: [columns[column]])
 
 
-def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey:
+def merge_segments(
+    store: FolderStore, keys: Sequence[SegmentKey], before_piece: Callable[[], None] = lambda: None
+) -> SegmentKey:
     """Replaces consecutive segments with one, a megabyte at a time.
 
     The new segment is whole before any old one goes, and readers pass over segments that another one covers, so a
-    crash at any point loses and doubles nothing.
+    crash at any point loses and doubles nothing. `before_piece` may raise, to leave the segments as they are.
     """
     contents = Contents.joined([])
     places: dict[Column, list[tuple[SegmentKey, Block]]] = {}
@@ -129,6 +132,7 @@ def merge_segments(store: FolderStore, keys: Sequence[SegmentKey]) -> SegmentKey
             checksums = []
             stop = block.start + block.size
             for start in range(block.start, stop, _COPY_BYTES):
+                before_piece()
                 yield (piece := readers[key].read(start, min(start + _COPY_BYTES, stop)))
                 checksums.append(container.checksum(piece))
             _verify(container.add_checksums(checksums) == block.checksum, store, key, column)
@@ -201,7 +205,7 @@ def _parse_head(head: bytes, place: str) -> tuple[Contents, dict[Column, Block]]
     table, start = container.parse_header(head)
     description = check_version(limits.parse_json(table["__metadata__"]["tensortap"]), place)
     layouts = [limits.check_fields(fields, LOCATION_FIELDS) for fields in description["layouts"]]
-    tensors = {listed.info.name: listed for listed in map(_listed_from_json, description["tensors"])}
+    tensors = {listed.info.name: listed for listed in _all_listed(json.dumps(description["tensors"]))}
     blocks = {}
     for number, (name, dtype, ndim, layout, checksum, shard) in enumerate(description["columns"]):
         ndim = limits.count(ndim, limits.DIMENSIONS)
@@ -273,6 +277,12 @@ _INFO_TYPES = {
 def _listed_to_json(listed: Listed) -> dict[str, Any]:
     entry = {**vars(listed.info), "collections": listed.collections, "statistics": ",".join(listed.statistics)}
     return {key: value for key, value in entry.items() if value}
+
+
+@lru_cache(maxsize=2)
+def _all_listed(text: str) -> tuple[Listed, ...]:
+    """Most segments of a run list the same tensors."""
+    return tuple(map(_listed_from_json, json.loads(text)))
 
 
 def _listed_from_json(entry: Mapping[str, Any]) -> Listed:

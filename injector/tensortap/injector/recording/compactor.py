@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -21,7 +22,12 @@ _FINAL_BYTES = 1 << 30
 _FINAL_HEAD_BYTES = 64 << 20
 #: Bounds the time that a process spends merging as it exits.
 _LARGEST_LAST_MERGE = 256 << 20
-_PATIENCE_SECONDS = 30.0
+#: A merge that takes longer at the end is given up, since the end marker and the upload wait for it.
+_SECONDS_TO_FINISH = 15.0
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 class Compactor:
@@ -34,6 +40,7 @@ class Compactor:
         self._arrived: deque[SegmentKey | None] = deque()
         self._segments: list[SegmentKey] = []
         self._thread: threading.Thread | None = None
+        self._deadline = math.inf
 
     def add(self, segment: SegmentKey) -> None:
         self._arrived.append(segment)
@@ -49,11 +56,11 @@ class Compactor:
 
     def finish(self) -> None:
         """Merges the small segments at the end, so that most finished trials have just one."""
-        waiting = None
-        while self._thread and self._thread.is_alive():
-            if waiting == (waiting := len(self._arrived)):  # it is stuck; the segments are readable as they are
+        self._deadline = time.monotonic() + _SECONDS_TO_FINISH
+        if self._thread:
+            self._thread.join(_SECONDS_TO_FINISH + 1)
+            if self._thread.is_alive():  # it is stuck; the segments are readable as they are
                 return
-            self._thread.join(_PATIENCE_SECONDS)
         self._merge_equals()
         count = 0
         size = 0
@@ -81,11 +88,18 @@ class Compactor:
             return
         began = time.thread_time()
         try:
-            self._segments[-count:] = [merge_segments(self._store, self._segments[-count:])]
+            self._check_time()
+            self._segments[-count:] = [merge_segments(self._store, self._segments[-count:], self._check_time)]
+        except _OutOfTime:
+            self._segments = []
         except TensortapError as error:
             self._segments = []  # they stay as they are, and readable
             self._failed(error)
         self._overhead.merging += time.thread_time() - began
+
+    def _check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise _OutOfTime
 
     def _size(self, segment: SegmentKey) -> int:
         try:

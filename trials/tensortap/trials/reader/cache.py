@@ -15,18 +15,14 @@ Result = TypeVar("Result")
 _WHOLE_UP_TO = 2 << 20
 _MOST_BYTES = 96 << 20
 _THREADS = 16
-_DISK_THREADS = 4
 
 
-def in_parallel(
-    work: Callable[[Item], Result], items: Iterable[Item], store: Store, are_large: bool = False
-) -> list[Result]:
-    """Threads hide S3's latency. On a folder they pay only for large reads, which wait for the disk."""
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], store: Store) -> list[Result]:
+    """Threads hide S3's latency. On a folder they only fight over the GIL."""
     items = list(items)
-    is_remote = "://" in store.location
-    if len(items) < 2 or not (is_remote or are_large):
+    if len(items) < 2 or "://" not in store.location:
         return [work(item) for item in items]
-    with ThreadPoolExecutor(_THREADS if is_remote else _DISK_THREADS) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(work, items))
 
 

@@ -20,7 +20,6 @@ from tensortap.trials.reader.following import KnownColumns
 from tensortap.trials.reader.records import Stored
 
 _COLUMNS_KEPT = 8
-_LARGE_READ = 128 << 10
 
 
 class Worker:
@@ -123,9 +122,8 @@ class Worker:
         segments = self.columns[column.name][column]
         table = self._known.extended(column, segments, self._reads, self._store)
         if table is None:
-            are_large = sum(one.blocks[column].size for one in segments) > _LARGE_READ * len(segments)
             table = np.concatenate(
-                in_parallel(lambda one: read_column(self._reads, one, column), segments, self._store, are_large)
+                in_parallel(lambda one: read_column(self._reads, one, column), segments, self._store)
             )
         if not self.listing.ended:
             self._known.keep(column, table)
