@@ -20,7 +20,10 @@ NANS = {"nan_in_batch": "input", "nan_in_forward": "forward", "nan_in_backward":
 OTHERS = "two_models", "sweep", "large", "recompiled", "with_errors", "nan_in_a_scan"
 # A trial with no step is written only when the process ends, so `ahead_of_time` comes last.
 JAX = Suite(
-    "jax", os.environ.get("TENSORTAP_TEST_JAX", "jax"), "jax_steps.py", (*WITH_VALUES, *NANS, *OTHERS, *NOT_RECORDED)
+    "jax-steps",
+    os.environ.get("TENSORTAP_TEST_JAX", "jax"),
+    "jax_steps.py",
+    (*WITH_VALUES, *NANS, *OTHERS, *NOT_RECORDED),
 )
 GAPS = {
     "in_halves": ["The sum of accumulated gradients"],

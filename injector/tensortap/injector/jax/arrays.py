@@ -87,7 +87,10 @@ def sample_places(shapes: Sequence[Sequence[int]]) -> list[slice]:
 
 
 def on_host(tensors: Sequence[Any], may_summarize: bool) -> list[Any]:
-    """NumPy arrays, which may share memory with the tensors. An accelerator gives statistics, if those will do."""
+    """NumPy arrays, which may share memory with the tensors. An accelerator gives statistics, if those will do.
+
+    JAX does not donate a buffer while such an array is alive.
+    """
     if may_summarize and not _is_on_host():
         tensors = _summaries(tensors)
     return list(jax.tree.map(np.asarray, jax.device_get(list(tensors))))

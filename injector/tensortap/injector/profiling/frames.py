@@ -61,10 +61,14 @@ def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     return tuple(stack)
 
 
-def calls_at(frame: FrameType) -> frozenset[str]:
-    """What the calls on a frame's current line show: a `copy` to a device, a `device_wait` or a `sleep`."""
-    code = frame.f_code
-    return _calls_by_line(code).get(frame.f_lineno, frozenset()) if _CALLS.keys() & code.co_names else frozenset()
+def current_stacks() -> dict[int, tuple[tuple[Frame, ...], CodeType]]:
+    """Each thread's stack and innermost code. No frame is kept, since it would keep its tensors past its return."""
+    return {ident: (stack_of(frame), frame.f_code) for ident, frame in current_frames().items()}
+
+
+def calls_at(code: CodeType, line: int) -> frozenset[str]:
+    """What the calls on a line show: a `copy` to a device, a `device_wait` or a `sleep`."""
+    return _calls_by_line(code).get(line, frozenset()) if _CALLS.keys() & code.co_names else frozenset()
 
 
 @functools.lru_cache(maxsize=256)

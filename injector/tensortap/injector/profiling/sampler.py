@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from threading import get_ident
-from types import FrameType
+from types import CodeType
 
 from tensortap.core.stacks import Frame, Summary, summarize
 from tensortap.injector.profiling.clock import jitter
-from tensortap.injector.profiling.frames import calls_at, current_frames, stack_of
+from tensortap.injector.profiling.frames import calls_at, current_frames, current_stacks, stack_of
 
 #: The time between samples grows from the one to the other, so that a short run has enough and a long one pays little.
 _SHORTEST_PAUSE = 0.01
@@ -55,37 +55,36 @@ class Sampler:
 
     def sample(self, training: int | None) -> tuple[Summary | None, list[Summary]]:
         """The training thread's stack, and those of other threads that are at work in the script's own code."""
-        frames = current_frames()
-        own = frames.pop(training or 0, None)
-        frames.pop(get_ident(), None)
-        return own and self._summary(own), list(self._at_work(frames))
+        stacks = current_stacks()
+        own = stacks.pop(training or 0, None)
+        stacks.pop(get_ident(), None)
+        return own and self._summary(*own), list(self._at_work(stacks.values()))
 
     def sample_inside(self, thread: int, function: str) -> Summary | None:
         """A thread's stack from the innermost call of that function on, if it is in one."""
-        frame = current_frames().get(thread)
-        stack = stack_of(frame)
+        stack, code = current_stacks().get(thread, ((), None))
         depth = next((depth for depth, one in enumerate(stack) if one.function == function), None)
-        return None if frame is None or depth is None else self._summary(frame, stack[: depth + 1])
+        return None if code is None or depth is None else self._summary(stack[: depth + 1], code)
 
     def others(self, training: int | None) -> list[Summary]:
         """The stacks of all other threads that are in the script's own code, at work or not."""
-        summaries = [self._summary(frame) for ident, frame in current_frames().items() if ident != training]
+        summaries = [self._summary(*one) for ident, one in current_stacks().items() if ident != training]
         return [summary for summary in summaries if summary.frames]
 
-    def _at_work(self, frames: dict[int, FrameType]) -> Iterator[Summary]:
-        for frame in frames.values():
-            code = frame.f_code
+    def _at_work(self, stacks: Iterable[tuple[tuple[Frame, ...], CodeType]]) -> Iterator[Summary]:
+        for stack, code in stacks:
             is_waiting = code.co_name in _WAITING and Frame(code.co_filename, 0, "").origin == "python"
-            if not is_waiting and (summary := self._summary(frame)).frames:
+            if not is_waiting and (summary := self._summary(stack, code)).frames:
                 yield summary
 
-    def _summary(self, frame: FrameType, stack: tuple[Frame, ...] = ()) -> Summary:
-        stack = stack or stack_of(frame)
+    def _summary(self, stack: tuple[Frame, ...], code: CodeType) -> Summary:
         if (summary := self._known.get(stack)) is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known = {}
             summary = summarize(stack, self.loop)
-            summary = self._known[stack] = summary._replace(activities=summary.activities | calls_at(frame))
+            summary = self._known[stack] = summary._replace(
+                activities=summary.activities | calls_at(code, stack[0].line)
+            )
         if not self.is_on_device and not summary.activities.isdisjoint(_NEED_A_DEVICE):
             return summary._replace(activities=summary.activities - _NEED_A_DEVICE)
         return summary
