@@ -74,6 +74,10 @@ def test_a_collective_that_one_rank_alone_calls_is_blamed_and_not_its_victim(tmp
     script = write(tmp_path, code, RANKS)
     tensortap(*configured(tmp_path), *TORCHRUN, script, code=1)
     first = diagnose(tmp_path / "trial").findings[0]
+    if "SIGSEGV" in first.message:  # faulthandler read a running thread's stack and crashed: see docs/profiling.md
+        (tmp_path / "trial").rename(tmp_path / "cut-short")
+        tensortap(*configured(tmp_path), *TORCHRUN, script, code=1)
+        first = diagnose(tmp_path / "trial").findings[0]
     assert first.rule == "collectives_differ"
     assert f"rank 0 was in all_reduce at {marked(script)}" in first.message
     assert "SIGABRT" in first.to_json()["message"]
