@@ -27,7 +27,7 @@ import time
 class SummaryWriter:
     def add_scalar(self, tag, scalar_value, global_step=None):
         time.sleep(0.08)
-    add_scalars = add_hparams = add_scalar
+    add_scalars = add_scalar
 """
 
 

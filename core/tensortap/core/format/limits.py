@@ -130,9 +130,8 @@ def check_fields(fields: Sequence[Any], more: Sequence[str]) -> tuple[str, ...]:
 
 def check_steps(table: Floats) -> None:
     """The table's first column is a mode, and the others are counts."""
-    if sum(np.count_nonzero(table[:, 0] == mode) for mode in _MODES) < len(table) or not _are_counts(
-        table[:, 1:], STEPS - 1
-    ):
+    known = sum(np.count_nonzero(table[:, 0] == mode) for mode in _MODES)  # faster than np.isin
+    if known < len(table) or not _are_counts(table[:, 1:], STEPS - 1):
         raise ValueError(f"a mode is unknown, or a step or a size is not from 0 to the limit of {STEPS - 1}")
 
 

@@ -7,7 +7,7 @@ import functools
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -61,9 +61,13 @@ def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     return tuple(stack)
 
 
-def current_stacks() -> dict[int, tuple[tuple[Frame, ...], CodeType]]:
-    """Each thread's stack and innermost code. No frame is kept, since it would keep its tensors past its return."""
-    return {ident: (stack_of(frame), frame.f_code) for ident, frame in current_frames().items()}
+def current_stacks(is_wanted: Callable[[int, CodeType], bool]) -> dict[int, tuple[tuple[Frame, ...], CodeType]]:
+    """The stack and innermost code of each thread that is wanted, going by its ident and that code.
+
+    No frame is kept, since it would keep its tensors past its return.
+    """
+    frames = current_frames().items()
+    return {ident: (stack_of(frame), frame.f_code) for ident, frame in frames if is_wanted(ident, frame.f_code)}
 
 
 def calls_at(code: CodeType, line: int) -> frozenset[str]:

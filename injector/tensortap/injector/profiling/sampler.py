@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Iterable, Iterator
 from threading import get_ident
 from types import CodeType
 
@@ -35,6 +34,10 @@ def leave_signals_to_others() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
 
+def _is_waiting(code: CodeType) -> bool:
+    return code.co_name in _WAITING and Frame(code.co_filename, 0, "").origin == "python"
+
+
 class Sampler:
     """Summarizes stacks, and remembers the summaries, since a loop is at the same few places again and again.
 
@@ -55,27 +58,22 @@ class Sampler:
 
     def sample(self, training: int | None) -> tuple[Summary | None, list[Summary]]:
         """The training thread's stack, and those of other threads that are at work in the script's own code."""
-        stacks = current_stacks()
-        own = stacks.pop(training or 0, None)
-        stacks.pop(get_ident(), None)
-        return own and self._summary(*own), list(self._at_work(stacks.values()))
+        ours = get_ident()
+        stacks = current_stacks(lambda ident, code: ident == training or (ident != ours and not _is_waiting(code)))
+        summaries = {ident: self._summary(*one) for ident, one in stacks.items()}
+        own = summaries.pop(training or 0, None)
+        return own, [summary for summary in summaries.values() if summary.frames]
 
     def sample_inside(self, thread: int, function: str) -> Summary | None:
         """A thread's stack from the innermost call of that function on, if it is in one."""
-        stack, code = current_stacks().get(thread, ((), None))
+        stack, code = current_stacks(lambda ident, _: ident == thread).get(thread, ((), None))
         depth = next((depth for depth, one in enumerate(stack) if one.function == function), None)
         return None if code is None or depth is None else self._summary(stack[: depth + 1], code)
 
     def others(self, training: int | None) -> list[Summary]:
         """The stacks of all other threads that are in the script's own code, at work or not."""
-        summaries = [self._summary(*one) for ident, one in current_stacks().items() if ident != training]
+        summaries = [self._summary(*one) for one in current_stacks(lambda ident, _: ident != training).values()]
         return [summary for summary in summaries if summary.frames]
-
-    def _at_work(self, stacks: Iterable[tuple[tuple[Frame, ...], CodeType]]) -> Iterator[Summary]:
-        for stack, code in stacks:
-            is_waiting = code.co_name in _WAITING and Frame(code.co_filename, 0, "").origin == "python"
-            if not is_waiting and (summary := self._summary(stack, code)).frames:
-                yield summary
 
     def _summary(self, stack: tuple[Frame, ...], code: CodeType) -> Summary:
         if (summary := self._known.get(stack)) is None:

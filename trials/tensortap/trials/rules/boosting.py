@@ -267,10 +267,15 @@ def _hardly_moves(record: Record) -> Finding | None:
     return Finding(message, "Raise the learning rate. 0.05 to 0.3 is usual.", 0, "learning_rate")
 
 
+def _on_training_set(metric: Metric, metrics: list[Metric]) -> Metric | None:
+    name = metric.info.layer_type
+    return next((one for one in metrics if one.data.is_training and one.info.layer_type == name), None)
+
+
 def _with_direction(metric: Metric, metrics: list[Metric]) -> Metric:
     """Where a metric's name does not tell which way is better, the way that it goes on the training set does."""
     name = metric.info.layer_type
-    trained = next((one for one in metrics if one.data.is_training and one.info.layer_type == name), None)
+    trained = _on_training_set(metric, metrics)
     if metric.is_higher_better is not None or trained is None:
         return metric
     return replace(metric, data=replace(metric.data, higher_is_better={name: trained.last > trained.samples.values[0]}))
@@ -317,8 +322,7 @@ def trees_overfit(record: Record) -> Iterator[Finding]:
 
 def _memorised(held_out: Metric, metrics: list[Metric], earlier_rounds: int) -> Iterator[Finding]:
     """Trees that have no error left to fit stop changing, so the held-out loss levels off and never turns up."""
-    name = held_out.info.layer_type
-    training = next((one for one in metrics if one.data.is_training and one.info.layer_type == name), None)
+    training = _on_training_set(held_out, metrics)
     if training is None or held_out.is_higher_better or held_out.is_error_rate:
         return
     values = held_out.samples.values
