@@ -64,10 +64,14 @@ def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
 def current_stacks(is_wanted: Callable[[int, CodeType], bool]) -> dict[int, tuple[tuple[Frame, ...], CodeType]]:
     """The stack and innermost code of each thread that is wanted, going by its ident and that code.
 
-    No frame is kept, since it would keep its tensors past its return.
+    No frame is kept, since it would keep its tensors past its return. Nor may a variable here hold the frames: this
+    function's own is among them, and the cycle would last until a garbage collection.
     """
-    frames = current_frames().items()
-    return {ident: (stack_of(frame), frame.f_code) for ident, frame in frames if is_wanted(ident, frame.f_code)}
+    return {
+        ident: (stack_of(frame), frame.f_code)
+        for ident, frame in current_frames().items()
+        if is_wanted(ident, frame.f_code)
+    }
 
 
 def calls_at(code: CodeType, line: int) -> frozenset[str]:
