@@ -116,12 +116,35 @@ def test_python_is_blamed_and_not_the_call_after_it_that_lets_go_of_the_gil(fork
                 return torch.tensor(X[index].tolist()), Y[index]
         sys.setswitchinterval(0.007)
         train(40, batches=DataLoader(Rows(), 32, num_workers={workers}))
-        print(max(time.sleep(0.01) or sys.getswitchinterval() for _ in range(9)))
+        print(min(sum(range(99_999)) and sys.getswitchinterval() for _ in range(99)))
     """
     script = write(tmp_path, code)
     run = forked(script, config={})
     assert problems(run.trial)["slow_data_loading"].where == f"encode at {marked(script)}"
     assert float(run.stdout) == pytest.approx(0.007)
+
+
+@pytest.mark.parametrize("work", ["while time.thread_time() < until: pass", "sum(range(500_000))"])
+def test_work_that_holds_the_gil_gets_its_share_beside_work_that_does_not(forked, tmp_path, work):
+    code = f"""
+        spent = 0
+        def holding():
+            until = time.thread_time() + 0.002
+            {work}
+        def extra(step):
+            global spent
+            began = time.perf_counter()
+            holding()
+            spent += time.perf_counter() - began
+            time.sleep(0.004)
+        train(1)
+        began = time.perf_counter()
+        train(300, extra)
+        print(spent / (time.perf_counter() - began))
+    """
+    run = forked(write(tmp_path, code), config={})
+    shares = (one["share"] for one in profile(run.trial).workers[0]["functions"] if one["function"] == "holding")
+    assert 0.4 < sum(shares) / float(run.stdout) < 2
 
 
 def test_a_prefetching_thread_is_blamed_and_not_the_wait_for_it(forked, tmp_path):

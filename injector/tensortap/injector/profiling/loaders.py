@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from tensortap.core import machine
 from tensortap.core.stacks import Frame, Summary
-from tensortap.injector.profiling.gil import retake_if_late
+from tensortap.injector.profiling.gil import Pacer
 from tensortap.injector.profiling.sampler import Sampler, leave_signals_to_others, pause
 
 _SEND_SECONDS = 0.2
@@ -41,6 +41,7 @@ def report_to(token: str, parent: int, while_in: str) -> None:
 def _report(address: str, thread: int, while_in: str) -> None:
     leave_signals_to_others()
     sampler = Sampler()
+    pacer = Pacer(time.sleep)
     began = before = sent = time.monotonic()
     measured = -math.inf
     memory = math.nan
@@ -48,10 +49,7 @@ def _report(address: str, thread: int, while_in: str) -> None:
     with suppress(Exception), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
         channel.setblocking(False)
         for count in range(sys.maxsize):
-            seconds = 2 * pause(before - began, count)
-            due = time.monotonic() + seconds
-            time.sleep(seconds)
-            retake_if_late(due, count)
+            pacer.wait(2 * pause(before - began, count), count)
             now = time.monotonic()
             if (summary := sampler.sample_inside(thread, while_in)) is not None:
                 samples[summary] = samples.pop(summary, 0) + now - before  # the latest goes last
