@@ -15,7 +15,6 @@ from tests.profiling.support import LOOP, eventually, marked, write
 HANGS = {
     "a lock": ("import threading; lock = threading.Lock(); lock.acquire(); lock.acquire()", "It uses no CPU"),
     "a loop": ("while step: step += 1", "It keeps a core busy"),
-    "the GIL": ("import ctypes; ctypes.PyDLL(None).sleep(300)", "holds the GIL"),
 }
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 import termios
@@ -74,7 +75,8 @@ def test_a_collective_that_one_rank_alone_calls_is_blamed_and_not_its_victim(tmp
     script = write(tmp_path, code, RANKS)
     tensortap(*configured(tmp_path), *TORCHRUN, script, code=1)
     first = diagnose(tmp_path / "trial").findings[0]
-    if "SIGSEGV" in first.message:  # faulthandler read a running thread's stack and crashed: see docs/profiling.md
+    if any("Segmentation" in file.read_text() for file in (tmp_path / "trial/index").glob("*stacks*")):
+        # faulthandler has crashed on a running thread. The test of a fatal signal covers that.
         (tmp_path / "trial").rename(tmp_path / "cut-short")
         tensortap(*configured(tmp_path), *TORCHRUN, script, code=1)
         first = diagnose(tmp_path / "trial").findings[0]
@@ -96,6 +98,32 @@ def test_a_rule_stops_a_hung_job_and_our_own_kill_is_said_to_be_ours(tmp_path):
     assert problems(trial)["hang"].where == marked(script)
 
 
+def test_a_held_gil_is_named_with_its_call_undisturbed_and_a_suspended_job_is_left_alone(tmp_path):
+    code = """
+        import ctypes, signal
+        def extra(step):
+            if step == 5:
+                print(os.getpid(), flush=True)
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if step == 9:
+                print(ctypes.PyDLL(None).sleep(300))  # here
+        train(20, extra)
+    """
+    script, said = write(tmp_path, code), tmp_path / "said"
+    command = [TENSORTAP, *configured(tmp_path), script]
+    with said.open("w") as file, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=file) as job:
+        worker = int(job.stdout.readline())
+        try:
+            time.sleep(6)
+            assert [file.read_text() for file in (tmp_path / "trial/index").glob("*stacks*")] == [""]
+            os.kill(worker, signal.SIGCONT)
+            eventually(lambda: "holds the GIL" in said.read_text())
+            assert problems(tmp_path / "trial")["hang"].where == f"extra at {marked(script)}"
+        finally:
+            os.kill(worker, signal.SIGKILL)
+        assert job.stdout.read() == b""
+
+
 def test_a_fatal_signal_is_placed_and_the_last_output_is_kept_without_secrets(tmp_path):
     code = """
         import ctypes
@@ -114,6 +142,12 @@ def test_a_fatal_signal_is_placed_and_the_last_output_is_kept_without_secrets(tm
     assert f"died of SIGSEGV in extra at {marked(script)}" in ending.message
     assert ending.message.endswith("step 40 as [redacted]")
     assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "trial").rglob("*") if file.is_file())
+
+    (dump,) = (tmp_path / "trial/index").glob("*stacks*")
+    cut_short = dump.read_text().replace("Segmentation fault", "Aborted").partition("Current thread")[0]
+    dump.write_text(f"{cut_short}Fatal Python error: Segmentation fault\n")
+    (ending,) = (one for one in diagnose(tmp_path / "trial").findings if one.rule == "run_ended_badly")
+    assert ("It died of SIGABRT." in ending.message, ending.where) == (True, "")
 
 
 def test_on_a_terminal_the_script_finds_one_of_the_same_size_and_its_output_keeps_its_order(tmp_path):

@@ -60,7 +60,9 @@ _IN_NAMES = {
 }
 _LIBRARY_PATTERNS = {name: re.compile(f"(tf_|pytorch_)?({pattern})") for name, pattern in _IN_LIBRARIES.items()}
 _NAME_PATTERNS = {name: re.compile(pattern, re.IGNORECASE) for name, pattern in _IN_NAMES.items()}
-_DUMP = re.compile(r"^(?:Timeout \(.*\)!|Fatal Python error: (.*))$", re.MULTILINE)
+#: The line before a dump that the supervisor has asked for.
+GIL_IS_HELD = "The GIL is held."
+_FATAL = re.compile(r"Fatal Python error: (.*)")
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 
@@ -170,12 +172,13 @@ class Dump(NamedTuple):
 
 
 def parse_dump(text: str) -> Dump | None:
-    """The last dump that faulthandler made on its own. The main thread is its last."""
-    headers = list(_DUMP.finditer(text))
-    if not headers:
-        return None
+    """The dump at a fatal signal, or else that of a held GIL. The main thread is its last."""
+    fatal = _FATAL.search(text)
+    if fatal and _FATAL.search(text, fatal.end()):  # faulthandler has crashed on a thread that was running
+        return Dump(fatal[1], {})
+    start = fatal.end() if fatal else text.rfind(GIL_IS_HELD)
     stacks = {
         int(ident, 16): [Frame(path, int(line), function) for path, line, function in _FRAME.findall(lines)]
-        for ident, lines in _THREAD.findall(text, headers[-1].end())
+        for ident, lines in _THREAD.findall(text, start)
     }
-    return Dump(headers[-1][1] or "", stacks) if stacks else None
+    return Dump(fatal[1] if fatal else "", stacks) if stacks and start >= 0 else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,6 @@ from contextlib import suppress
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.recording import Recording
 from tensortap.containers.supervisor.rules.process import EvaluatorProcess
-from tensortap.core.format.keys import INDEX, STACKS
 
 _POLL_SECONDS = 1.0
 #: A long evaluation is a stall too, so the checks of one stall become rarer.
@@ -47,9 +45,8 @@ class HangReporter:
         self._process.close()
 
     def _has_stalled_worker(self) -> bool:
-        with suppress(OSError), os.scandir(os.path.join(self._recording.folder, INDEX)) as entries:
-            own = (one for one in entries if one.name.endswith(STACKS) and self._recording.stream.token in one.name)
-            return any(one.stat().st_size for one in own)
+        with suppress(OSError):
+            return any(one.stat().st_size for one in self._recording.stack_files())
         return False
 
     def _check(self) -> bool:

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,10 @@ class Recording:
         self.others = OtherHosts(self.path, self.stream)
         self._patience = _OTHER_HOSTS_SECONDS
 
+        self.options = parse_config(document).options
         self._uploader = None
         if remote:
-            bound = parse_config(document).options.spool_megabytes
+            bound = self.options.spool_megabytes
             self._uploader = Uploader(self._store, open_store(remote), self._owns, say, bound)
             self._uploader.sync()
             self._uploader.start()
@@ -100,6 +102,12 @@ class Recording:
             say(f"{error} The trial lacks {key}.")
         if self._uploader and not self.delivered:
             self._uploader.rescue()
+
+    def stack_files(self) -> list[Path]:
+        """Where this job's workers dump their stacks. A file is empty unless its worker stands still or has died."""
+        with suppress(OSError), os.scandir(os.path.join(self.folder, keys.INDEX)) as entries:
+            return [Path(one) for one in entries if one.name.endswith(keys.STACKS) and self._token in one.name]
+        return []
 
     def variables(self) -> dict[str, str]:
         """The environment variables that turn injection on in the script and tie its streams to this job."""

@@ -16,6 +16,7 @@ from tensortap.containers.contract.hosts import ONE_HOST, Hosts
 from tensortap.containers.messages import say
 from tensortap.containers.supervisor.child import Child, Command
 from tensortap.containers.supervisor.failures import Failure, find_failure, last_lines
+from tensortap.containers.supervisor.gil import GilWatch
 from tensortap.containers.supervisor.hangs import HangReporter
 from tensortap.containers.supervisor.notices import Notices
 from tensortap.containers.supervisor.recording import Recording
@@ -184,6 +185,8 @@ class Supervisor:
         with ExitStack() as stack:
             if recording and recording.is_first_host and is_script and not is_reported:
                 stack.callback(HangReporter(recording, command.python, script_variables()).close)
+            if recording and is_script:
+                stack.callback(GilWatch(recording).close)
             self._memory_kills.append(machine.kills_for_memory())
             while (code := child.wait(_POLL_SECONDS)) is None:
                 self._memory_kills.append(machine.kills_for_memory())

@@ -1,6 +1,6 @@
 """Has faulthandler write the stacks into the trial when Python cannot: while the GIL is held, and at a fatal signal.
 
-faulthandler has one timer and one set of signal handlers for each process. The script gets either as soon as it asks.
+faulthandler has one set of handlers of fatal signals for each process. The script gets them as soon as it asks.
 """
 
 from __future__ import annotations
@@ -14,15 +14,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from tensortap.core import machine
+from tensortap.core import machine, pulse
 from tensortap.injector.patches import patch
 
 _FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 _enable = faulthandler.enable
 _disable = faulthandler.disable
 _is_enabled = faulthandler.is_enabled
-_dump_later = faulthandler.dump_traceback_later
-_cancel = faulthandler.cancel_dump_traceback_later
 
 
 class StackDumps:
@@ -32,12 +30,10 @@ class StackDumps:
         self._path = ""
         self._file: int | None = None
         self._has_signals = False
-        self._has_timer = False
-        self._script_has_timer = False
+        self._answers_supervisor = False
         self._lock = threading.RLock()
         for name in ("enable", "disable"):
             patch(undo, faulthandler, name, functools.partial(_after, self._leave_signals))
-        patch(undo, faulthandler, "dump_traceback_later", functools.partial(_after, self._leave_timer))
         patch(undo, faulthandler, "is_enabled", lambda _: lambda: _is_enabled() and not self._has_signals)
         undo.callback(self.close)
 
@@ -49,16 +45,12 @@ class StackDumps:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             self._path = path
-            if not _is_enabled() and not _are_fatal_signals_caught():
+            if not _is_enabled() and not _is_any_caught(*_FATAL):
                 _enable(self._file)
                 self._has_signals = True
-
-    def postpone(self, seconds: float) -> None:
-        """Has the stacks dumped unless this is called again within that time."""
-        with self._lock:
-            if self._file is not None and not self._script_has_timer:
-                _dump_later(seconds, file=self._file)
-                self._has_timer = True
+            if not _is_any_caught(pulse.SIGNAL):
+                faulthandler.register(pulse.SIGNAL, self._file)
+                self._answers_supervisor = True
 
     def dump(self) -> None:
         with self._lock, suppress(OSError):
@@ -73,7 +65,9 @@ class StackDumps:
 
     def close(self, remove: bool = True) -> None:
         with self._lock:
-            self._stop_timer()
+            if self._answers_supervisor:
+                self._answers_supervisor = False
+                faulthandler.unregister(pulse.SIGNAL)
             self._leave_signals()
             if self._file is not None:
                 os.close(self._file)
@@ -82,32 +76,10 @@ class StackDumps:
                     with suppress(OSError):
                         os.unlink(self._path)
 
-    def before_fork(self) -> None:
-        """A child would wait at its exit for the timer's thread, which it does not have."""
-        self._lock.acquire()
-        self._stop_timer()
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._lock = threading.RLock()
-            self.close(remove=False)
-        else:
-            self._lock.release()
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether the timer is to be set, as after a fork."""
-        return self._file is not None and not (self._has_timer or self._script_has_timer)
-
-    def _stop_timer(self) -> None:
-        if self._has_timer:
-            self._has_timer = False
-            _cancel()
-
-    def _leave_timer(self) -> None:
-        with self._lock:
-            self._stop_timer()
-            self._script_has_timer = True
+    def forget(self) -> None:
+        """In a forked child: the file is the parent's."""
+        self._lock = threading.RLock()
+        self.close(remove=False)
 
     def _leave_signals(self) -> None:
         if self._has_signals:
@@ -124,7 +96,7 @@ def _after(step_aside: Callable[[], None], original: Callable[..., Any]) -> Call
     return wrapper
 
 
-def _are_fatal_signals_caught() -> bool:
-    """A library that handles them itself, as a Java runtime does, must go on getting them first."""
+def _is_any_caught(*signals: int) -> bool:
+    """A library that handles a signal itself, as the Java and Go runtimes do, must go on getting it."""
     caught = machine.read("/proc/self/status").partition("SigCgt:")[2].split()[:1]
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in caught for number in _FATAL)
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in caught for number in signals)

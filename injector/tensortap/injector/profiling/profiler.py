@@ -11,11 +11,10 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from tensortap.core import machine
+from tensortap.core import machine, pulse
 from tensortap.core.format.events.profile import LastStackEvent, StackSamplesEvent
 from tensortap.core.format.usage import TIMED_PHASES
 from tensortap.core.stacks import Frame, Summary, summarize
@@ -23,7 +22,7 @@ from tensortap.injector.profiling.clock import Clock
 from tensortap.injector.profiling.dumps import StackDumps
 from tensortap.injector.profiling.frames import current_frames, stack_of
 from tensortap.injector.profiling.framework import Framework
-from tensortap.injector.profiling.gil import retake_if_late
+from tensortap.injector.profiling.gil import Pacer, hide_interval
 from tensortap.injector.profiling.loaders import Loaders, report_to
 from tensortap.injector.profiling.memory import is_out_of_memory
 from tensortap.injector.profiling.sampler import Sampler, leave_signals_to_others, pause
@@ -38,8 +37,8 @@ _PART = "the profile"
 #: Samples are written after this share of the run so far, so that their number grows with its logarithm.
 _SPACING = 1 / 10
 _SHORTEST_WINDOW = 1.0
-#: How often faulthandler's timer is set again, as a share of its length.
-_POSTPONE_SHARE = 1 / 10
+#: How often the pulse is given, as a share of the time that makes a hang.
+_PULSE_SHARE = 1 / 10
 _MOST_OTHERS = 8
 _LOCK_SECONDS = 2.0
 
@@ -64,6 +63,7 @@ class Profiler:
         self._begin_attempt()
         if self.is_on:
             self._dumps = StackDumps(undo)
+            hide_interval(undo)
             session.on_recorder.append(self._adopt)
             undo.callback(session.on_recorder.remove, self._adopt)
             undo.callback(self.stop)
@@ -107,7 +107,7 @@ class Profiler:
         self._under_way = Samples()
         self._window = Samples()
         self._window_step = self._sampled_step = self._most_threads = 0
-        self._began = self._window_began = self._sampled = self._postponed = time.monotonic()
+        self._began = self._window_began = self._sampled = self._pulsed = time.monotonic()
 
     def _adopt(self, recorder: Recorder) -> None:
         if type(threading.current_thread()).__name__ != "_DummyThread":  # a graph's thread, or ours
@@ -128,16 +128,14 @@ class Profiler:
             self._sampler.learn_loop(self.clock.thread)
         if steps.count == 1 and not self._recorder.muted:
             self._dumps.open(self._recorder.output().stacks_path)
-            self._dumps.postpone(self._hang_seconds)
 
     def _run(self, stopping: Any) -> None:
-        leave_signals_to_others()
+        leave_signals_to_others(but=pulse.SIGNAL)
+        pacer = Pacer(lambda seconds: stopping.acquire(timeout=seconds))
+        pulse.give()
         for count in itertools.count():
-            seconds = pause(self._sampled - self._began, count)
-            due = time.monotonic() + seconds
-            if stopping.acquire(timeout=seconds):
+            if not pacer.wait(pause(self._sampled - self._began, count), count):
                 return
-            retake_if_late(due, count)
             try:
                 with self._lock:
                     if stopping is self._stopping:
@@ -166,9 +164,9 @@ class Profiler:
             self._under_way.add("loader", timed, summary, loading)
         if training is not None:
             self._watch(phase_of(timed, training), training)
-        if now - self._postponed >= _POSTPONE_SHARE * self._hang_seconds or self._dumps.is_waiting:
-            self._postponed = now
-            self._dumps.postpone(self._hang_seconds)
+        if now - self._pulsed >= _PULSE_SHARE * self._hang_seconds:
+            self._pulsed = now
+            pulse.give()
             if not self._stalls.is_stalled:
                 self._dumps.clear()
 
@@ -281,23 +279,16 @@ class Profiler:
         self.clock.thread = threading.get_ident()
         self.clock.phase = 0
         self._begin_attempt()
-        self._dumps.after_fork(in_child=True)
+        self._dumps.forget()
 
 
 _profilers: weakref.WeakKeyDictionary[Session, Profiler] = weakref.WeakKeyDictionary()
 
 
-def _for_all(work: Callable[[Profiler], None]) -> Callable[[], None]:
-    def run() -> None:
-        for profiler in list(_profilers.values()):
-            if profiler.is_on:
-                work(profiler)
-
-    return run
+def _after_fork() -> None:
+    for profiler in list(_profilers.values()):
+        if profiler.is_on:
+            profiler._forget()
 
 
-os.register_at_fork(
-    before=_for_all(lambda profiler: profiler._dumps.before_fork()),
-    after_in_parent=_for_all(lambda profiler: profiler._dumps.after_fork(in_child=False)),
-    after_in_child=_for_all(Profiler._forget),
-)
+os.register_at_fork(after_in_child=_after_fork)

@@ -29,9 +29,9 @@ def pause(seconds_so_far: float, count: int) -> float:
     return min(max(seconds_so_far * _PAUSE_PER_SECOND, _SHORTEST_PAUSE), _LONGEST_PAUSE) * jitter(count)
 
 
-def leave_signals_to_others() -> None:
+def leave_signals_to_others(but: int = 0) -> None:
     """A signal must interrupt the script's own threads, or wait while the script blocks it."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {but})
 
 
 def _is_waiting(code: CodeType) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensortap.core.format.events.profile import LastStackEvent, StackSamplesEvent, StallEndEvent, StallEvent
@@ -133,9 +132,8 @@ class Standings:
     def _add_dump(self, state: WorkerState, window: StackSamplesEvent | None) -> None:
         if (dump := parse_dump(state.stacks)) is None:
             return
-        stacks: Sequence[int] = list(dump.stacks)
-        thread = window.thread if window and window.thread in stacks else stacks[-1]
-        summary = summarize(dump.stacks[thread], window.loop if window else ())
+        main = next(reversed(dump.stacks.values()), [])
+        summary = summarize(dump.stacks.get(window.thread, main) if window else main, window.loop if window else ())
         earlier = self.by_worker.get(state.name)
         self.by_worker[state.name] = Standing(
             state,

@@ -66,14 +66,15 @@ def run_ended_badly(record: Record) -> Iterator[Finding]:
     several = len(standings.states) > 1
     if standing and (several or standing.signal):
         how = f"died of {standing.signal}" if standing.signal else "failed"
-        parts.append(f"{f'{first} was the first: it' if several else 'It'} {how} in {standing.place}.")
+        how += f" in {standing.place}" * any(standing.place)
+        parts.append(f"{f'{first} was the first: it' if several else 'It'} {how}.")
     elif first and several and status != "stopped":
         parts.append(f"{first} failed first.")
     yield Finding(
         " ".join(filter(None, (*parts, _last_words(record)))),
         "" if status == "stopped" else f"{_where_output_is(record)} The other findings cover the steps before that.",
         steps,
-        str(standing.place.frame) if standing else "",
+        str(standing.place.frame) if standing and any(standing.place) else "",
         "note" if status == "stopped" else "error",
     )
 
