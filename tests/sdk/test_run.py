@@ -158,3 +158,9 @@ def test_bad_usage_starts_nothing(arguments, message) -> None:
     assert message in result.stderr
     assert result.stdout == ""
     assert sorted(os.listdir()) == ["bad.json", "train.py"]
+
+
+def test_python_m_tensortap_is_the_command(tmp_path):
+    command = [sys.executable, "-m", "tensortap", "run", "--out", tmp_path / "trial", "--", "sh", "-c", "exit 3"]
+    assert subprocess.run(command, check=False).returncode == 3
+    assert create_trial(tmp_path / "trial").status == "failed"

@@ -38,9 +38,10 @@ def duration(seconds: float) -> str:
     return f"{number(seconds / 1e-3)} ms"
 
 
-def size(count: float) -> str:
+def size_text(count: float) -> str:
     """A number of bytes."""
-    return f"{number(count / (1 << 30))} GiB" if count >= 1 << 30 else f"{number(count / (1 << 20))} MiB"
+    unit, name = next((one for one in ((1e9, "GB"), (1e6, "MB")) if count >= one[0]), (1e3, "kB"))
+    return f"{number(count / unit)} {name}"
 
 
 def as_layer(name: str) -> str:

@@ -105,7 +105,7 @@ def _print_summary(trial: Trial, facts: dict[str, Any]) -> None:
 
 def _outcome_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     from tensortap.trials.results import telling_metrics
-    from tensortap.trials.words import duration, listed, number, size
+    from tensortap.trials.words import duration, listed, number, size_text
 
     if facts["loss"] is not None:
         yield "loss", f"{facts['loss']:.4g}, smoothed over the last steps"
@@ -116,8 +116,8 @@ def _outcome_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if facts["step_time"]:
         yield "speed", f"{number(1 / facts['step_time'])} steps/s, {duration(facts['step_time'])} a step"
     if facts["memory"]:
-        on_gpu = f", and {size(facts['gpu_memory'])} on a GPU" if facts["gpu_memory"] else ""
-        yield "memory", f"{size(facts['memory'])} at most{on_gpu}"
+        on_gpu = f", and {size_text(facts['gpu_memory'])} on a GPU" if facts["gpu_memory"] else ""
+        yield "memory", f"{size_text(facts['memory'])} at most{on_gpu}"
     yield "verdict", facts["summary"]
     for finding in facts["findings"][:_FINDINGS]:
         step = "" if finding["step"] is None else f" at step {finding['step']}"

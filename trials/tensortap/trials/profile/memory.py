@@ -15,7 +15,6 @@ from tensortap.core.stacks import Frame
 from tensortap.trials.analysis.stored import events_of, usage_of
 from tensortap.trials.profile.places import frame_of
 from tensortap.trials.reader.trial import TrialReader
-from tensortap.trials.words import number
 
 KINDS = {"host": "Memory", "device": "The device's memory", "loaders": "The memory of the data loader's processes"}
 #: Growth is measured between these shares of the run. What comes before the first is warm-up.
@@ -23,13 +22,6 @@ _MARKS = (0.2, 0.4, 0.6, 0.8, 1.0)
 #: Each part of the run must grow by at least this share of the mean, or the growth has ended.
 _STEADY = 0.3
 _FEWEST_RECORDS = 6
-
-
-def size_text(size: float) -> str:
-    for unit, name in ((1e9, "GB"), (1e6, "MB")):
-        if size >= unit:
-            return f"{number(size / unit)} {name}"
-    return f"{number(size / 1e3)} kB"
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensortap.trials.profile.memory import KINDS, size_text
+from tensortap.trials.profile.memory import KINDS
 from tensortap.trials.profile.summary import Profile
 from tensortap.trials.profile.timing import PHASE_NAMES
-from tensortap.trials.words import duration, percent
+from tensortap.trials.words import duration, percent, size_text
 
 Worker = Mapping[str, Any]
 #: Of more workers than this, those that wait least for the others are shown.

@@ -14,7 +14,7 @@ from tensortap.trials.facts import shown_metadata, shown_reason, step_counts
 from tensortap.trials.report.markup import element, table
 from tensortap.trials.report.resources import Resources
 from tensortap.trials.report.run import Run
-from tensortap.trials.words import counted, duration, percent
+from tensortap.trials.words import counted, duration, percent, size_text
 
 Facts = Mapping[str, Any]
 _OWN_TABLES = ("format", "time", "versions", "hyperparameters", "options", "collections", "rules")
@@ -128,7 +128,7 @@ def _workers(measured: Resources) -> Facts:
     facts = dict.fromkeys(measured.run.trial.workers(), "")
     for worker, usage in measured.usage.items():
         parts = [f"{duration(usage['cpu'][-1])} of CPU"] if usage["cpu"][-1] > 0 else []
-        parts += [f"{usage['peak_memory'][-1] / (1 << 20):,.0f} MiB at most"] * bool(usage["peak_memory"][-1] > 0)
+        parts += [f"{size_text(usage['peak_memory'][-1])} at most"] * bool(usage["peak_memory"][-1] > 0)
         facts[worker] = ", ".join(parts)
     return facts
 

@@ -13,9 +13,9 @@ from tensortap.trials.analysis.tensor_series import Series
 from tensortap.trials.analysis.timing import step_seconds
 from tensortap.trials.report.charts import Chart, Line, line, line_with_trend
 from tensortap.trials.report.run import Run
-from tensortap.trials.words import duration, percent
+from tensortap.trials.words import duration, percent, size_text
 
-_MIB = 1 << 20
+_MB = 1e6
 #: The kernel counts CPU time in ticks, so a share of less time than this is noise.
 _SHORTEST_SECONDS = 0.05
 
@@ -55,7 +55,7 @@ class Resources:
         if self.step_times:
             found["Step time, median"] = duration(float(np.median(self.step_times.values)) / 1000)
         if peaks := [peak for usage in self.usage.values() if (peak := usage["peak_memory"][-1]) > 0]:
-            found["Peak memory"] = f"{max(peaks) / _MIB:,.0f} MiB"
+            found["Peak memory"] = size_text(max(peaks))
         if overhead := self.overhead():
             found["Overhead, at least"] = percent((overhead["reading"] + overhead["waiting"]) / overhead["time"])
         return found
@@ -77,20 +77,20 @@ def resource_charts(measured: Sequence[Resources]) -> list[Chart]:
         return Chart(title, lines, (), "linear", note, True, span=[step for one in measured for step in one.run.span])
 
     times = [found for one in measured for found in line_with_trend(one.run, "", one.step_times)]
-    gpu = chart("GPU memory, MiB", "In use on the fullest GPU, by any process.", lambda use: use["gpu_memory"] / _MIB)
+    gpu = chart("GPU memory, MB", "In use on the fullest GPU, by any process.", lambda use: use["gpu_memory"] / _MB)
     sizes = [
         found
         for one in measured
         for usage in list(one.usage.values())[:1]
         if (known := np.isfinite(usage["gpu_capacity"])).any()
         for found in line(
-            one.run, "capacity", Series(np.array(one.run.span), usage["gpu_capacity"][known][[0, -1]] / _MIB), "limit"
+            one.run, "capacity", Series(np.array(one.run.span), usage["gpu_capacity"][known][[0, -1]] / _MB), "limit"
         )
     ]
     return [
         Chart("Step time, ms", times, note="From one saved step to the next, without evaluation.", from_zero=True),
         chart("CPU, cores", "The training process, without its data loaders' own.", lambda use: _rate(use, use["cpu"])),
-        chart("Memory, MiB", "Resident in the training process.", lambda use: use["memory"] / _MIB),
+        chart("Memory, MB", "Resident in the training process.", lambda use: use["memory"] / _MB),
         replace(gpu, lines=[*gpu.lines, *sizes]),
         chart(
             "Recording's overhead, %",

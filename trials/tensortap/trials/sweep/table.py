@@ -15,7 +15,7 @@ from tensortap.trials.results import telling_metrics
 from tensortap.trials.sweep.rows import Row
 from tensortap.trials.sweep.settings import differing
 from tensortap.trials.text import printable
-from tensortap.trials.words import counted, duration, listed, size
+from tensortap.trials.words import counted, duration, listed, size_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,8 +82,8 @@ class Sweep:
             ),
             ("steps", ["" if row.steps is None else f"{row.steps:,}" for row in self.rows]),
             ("step_time", [duration(one.step_time) if one.step_time else "" for one in results]),
-            ("memory", [size(one.memory) if one.memory else "" for one in results]),
-            ("gpu_memory", [size(one.gpu_memory) if one.gpu_memory else "" for one in results]),
+            ("memory", [size_text(one.memory) if one.memory else "" for one in results]),
+            ("gpu_memory", [size_text(one.gpu_memory) if one.gpu_memory else "" for one in results]),
             ("status", statuses if set(statuses) != {"completed"} else []),
             ("verdict", [row.verdict for row in self.rows]),
         ]

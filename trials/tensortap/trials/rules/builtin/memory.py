@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 
 from tensortap.trials.analysis.record import Record
 from tensortap.trials.facts import shown_reason
-from tensortap.trials.profile.memory import KINDS, Growth, Holder, MemoryUse, size_text
+from tensortap.trials.profile.memory import KINDS, Growth, Holder, MemoryUse
 from tensortap.trials.profile.standing import Standings
 from tensortap.trials.profile.timing import require_timings
 from tensortap.trials.rules import charts
 from tensortap.trials.rules.builtin import base
 from tensortap.trials.rules.builtin.base import rule
 from tensortap.trials.rules.finding import Finding
-from tensortap.trials.words import counted, joined
+from tensortap.trials.words import counted, joined, size_text
 
 _MB = 1e6
 #: The least growth that is reported: if a variable explains it, and if none does.
