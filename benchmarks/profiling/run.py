@@ -52,15 +52,16 @@ def start(script: Path, python: str, folder: Path, ranks: int) -> list[subproces
     (folder / "config.json").write_text(json.dumps(config))
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    # Ranks are started bare, since a launcher would end the others when one fails.
+    supervisor = [sys.executable, "-m", "tensortap", "run", "--config", "config.json", "--out", "trial", "--"]
+    command = [*supervisor * (ranks == 1), python, script]
     workers = []
     with (folder / "output").open("w") as output:
         for rank in range(ranks):
-            variables = {**os.environ, "TENSORTAP_CONFIG": "config.json"}
-            variables |= {**group, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            as_rank = {**group, "RANK": str(rank), "LOCAL_RANK": str(rank), "TENSORTAP_CONFIG": "config.json"}
+            variables = {**os.environ, **(as_rank if ranks > 1 else {"TENSORTAP_STOP_GRACE": "0"})}
             streams = {"stdout": output, "stderr": output}
-            workers.append(
-                subprocess.Popen([python, script], cwd=folder, env=variables, start_new_session=True, **streams)
-            )
+            workers.append(subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True, **streams))
     return workers
 
 
@@ -77,7 +78,7 @@ def problems_of(script: Path, python: str, folder: Path, ranks: int) -> list[Fin
     finally:
         for worker in workers:
             with suppress(ProcessLookupError):
-                os.killpg(worker.pid, signal.SIGKILL)
+                os.killpg(worker.pid, signal.SIGKILL if ranks > 1 else signal.SIGTERM)
             worker.wait()
     while create_trial(folder / "trial").status == "running":  # a worker that was killed reads as lost after a while
         time.sleep(2)

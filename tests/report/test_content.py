@@ -131,7 +131,7 @@ def test_full_tensors_give_statistics_and_histograms_and_only_some_are_read(tmp_
 
 
 def test_each_worker_has_its_loss_and_memory_and_shards_are_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu.Gpu, "read", lambda self: (3.0 * (1 << 20), 8.0 * (1 << 20), 0.5))
+    monkeypatch.setattr(gpu.Gpu, "read", lambda self: (3e6, 8e6, 0.5))
     token, whole = new_token(), weight(0)[:2]
     for rank in range(2):
         recording = Recording(tmp_path, rank, 2, token, reductions="l2", include_workers="all")
