@@ -1,12 +1,13 @@
 """JAX runs Python at each garbage collection, which lets other threads run while the profiler reads their frames."""
 
 import gc
+import linecache
 import sys
 import threading
 
 import pytest
 
-from tensortap.injector.profiling.frames import current_frames, stack_of
+from tensortap.injector.profiling.frames import stack_of
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="Making a frame no longer starts a collection.")
@@ -23,7 +24,9 @@ def test_no_collection_starts_while_the_stack_of_another_thread_is_read():
 
     def note_collection(*_):
         caller = sys._getframe(1)
-        if caller.f_code is stack_of.__code__ and 0 < len(caller.f_locals.get("stack", ())) < 100:
+        if caller.f_code is stack_of.__code__ and "list(" in linecache.getline(
+            stack_of.__code__.co_filename, caller.f_lineno
+        ):
             interrupted.append(caller.f_lineno)
 
     thread = threading.Thread(target=descend, args=(100,))
@@ -33,7 +36,7 @@ def test_no_collection_starts_while_the_stack_of_another_thread_is_read():
     gc.callbacks.append(note_collection)
     gc.set_threshold(10, 10**6)
     try:
-        stack = stack_of(current_frames()[thread.ident])
+        stack, _ = stack_of(thread.ident)
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(note_collection)

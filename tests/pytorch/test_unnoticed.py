@@ -64,7 +64,7 @@ def test_the_profiler_sees_none_of_our_work(forked):
 @pytest.mark.parametrize("ending", ["pass", "model(batch()[0])", "model(batch()[0]).sum().backward()"])
 def test_a_model_is_freed_when_the_script_drops_it(forked, config, ending):
     script = f"""
-        import gc, weakref
+        import gc, time, weakref
         torch.optim.Adam([torch.zeros(1, requires_grad=True)])
         gc.disable()
         def fold():
@@ -72,7 +72,11 @@ def test_a_model_is_freed_when_the_script_drops_it(forked, config, ending):
             Truth().train(model)
             {ending}
             return weakref.ref(model), weakref.ref(model.fc1.weight), weakref.ref(model.fc2.weight)
-        print([[kept() is None for kept in fold()] for _ in range(3)])
+        def is_freed(kept):
+            if kept() is not None:
+                time.sleep(0.2)  # under a library's audit hook, the sampler may be in the middle of a stack
+            return kept() is None
+        print([[is_freed(kept) for kept in fold()] for _ in range(3)])
     """
     run = forked.source(script, config=config)
     assert (run.stdout, run.said) == (f"{[[True] * 3] * 3}\n", [])

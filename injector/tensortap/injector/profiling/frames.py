@@ -7,8 +7,10 @@ import functools
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any
 
@@ -51,27 +53,31 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
-    stack: list[Frame] = []
-    with _without_collections():
-        while frame is not None and len(stack) < _DEEPEST:
-            code = frame.f_code
-            stack.append(Frame(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
-            frame = frame.f_back
-    return tuple(stack)
+def _lazily_current_frames() -> Iterator[dict[int, FrameType]]:
+    """For a chain of iterators that are all written in C. No other thread runs while one call consumes those.
 
-
-def current_stacks(is_wanted: Callable[[int, CodeType], bool]) -> dict[int, tuple[tuple[Frame, ...], CodeType]]:
-    """The stack and innermost code of each thread that is wanted, going by its ident and that code.
-
-    No frame is kept, since it would keep its tensors past its return. Nor may a variable here hold the frames: this
-    function's own is among them, and the cycle would last until a garbage collection.
+    Python code could lose the GIL while it holds a frame, and so keep that frame's tensors past its return. Here
+    only an audit hook can, and for milliseconds.
     """
-    return {
-        ident: (stack_of(frame), frame.f_code)
-        for ident, frame in current_frames().items()
-        if is_wanted(ident, frame.f_code)
-    }
+    return starmap(sys._current_frames, [()])
+
+
+def innermost_codes() -> dict[int, CodeType]:
+    """The code that each thread is in."""
+    threads = chain.from_iterable(_lazily_current_frames())
+    frames = chain.from_iterable(map(dict.values, _lazily_current_frames()))
+    with _without_collections():
+        return dict(zip(threads, map(attrgetter("f_code"), frames), strict=True))
+
+
+def stack_of(thread: int | None) -> tuple[tuple[Frame, ...], CodeType | None]:
+    """A thread's stack and its innermost code. Both are empty if there is no such thread."""
+    innermost: Iterator[Any] = map(methodcaller("get", thread), _lazily_current_frames())
+    frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+    with _without_collections():
+        places = list(map(attrgetter("f_code", "f_lineno"), frames))[:_DEEPEST]
+    stack = tuple([Frame(code.co_filename, line or code.co_firstlineno, code.co_name) for code, line in places])
+    return stack, places[0][0] if places else None
 
 
 def calls_at(code: CodeType, line: int) -> frozenset[str]:

@@ -20,7 +20,7 @@ from tensortap.core.format.usage import TIMED_PHASES
 from tensortap.core.stacks import Frame, Summary, summarize
 from tensortap.injector.profiling.clock import Clock
 from tensortap.injector.profiling.dumps import StackDumps
-from tensortap.injector.profiling.frames import current_frames, stack_of
+from tensortap.injector.profiling.frames import stack_of
 from tensortap.injector.profiling.framework import Framework
 from tensortap.injector.profiling.gil import Pacer, hide_interval
 from tensortap.injector.profiling.loaders import Loaders, report_to
@@ -259,7 +259,7 @@ class Profiler:
         error = getattr(sys, "last_value", None) if recorder.status != "completed" else None
         frames = [*traceback.walk_tb(error.__traceback__)][::-1] if error else []
         stack = [Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
-        last = summarize(stack or stack_of(current_frames().get(self.clock.thread or 0)), self._sampler.loop)
+        last = summarize(stack or stack_of(self.clock.thread)[0], self._sampler.loop)
         if last.frames and recorder.status in ("failed", "stopped"):
             activities = sorted(last.activities)
             recorder.report(

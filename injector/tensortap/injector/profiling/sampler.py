@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import signal
 import sys
+from collections.abc import Iterable
 from threading import get_ident
 from types import CodeType
 
 from tensortap.core.stacks import Frame, Summary, summarize
 from tensortap.injector.profiling.clock import jitter
-from tensortap.injector.profiling.frames import calls_at, current_frames, current_stacks, stack_of
+from tensortap.injector.profiling.frames import calls_at, innermost_codes, stack_of
 
 #: The time between samples grows from the one to the other, so that a short run has enough and a long one pays little.
 _SHORTEST_PAUSE = 0.01
@@ -51,31 +52,34 @@ class Sampler:
         self._known: dict[tuple[Frame, ...], Summary] = {}
 
     def learn_loop(self, thread: int | None) -> None:
-        stack = stack_of(current_frames().get(thread or 0))
+        stack, _ = stack_of(thread)
         if names := {frame.function for frame in stack if frame.origin == "script"} - self.loop:
             self.loop |= names
             self._known = {}
 
     def sample(self, training: int | None) -> tuple[Summary | None, list[Summary]]:
         """The training thread's stack, and those of other threads that are at work in the script's own code."""
-        ours = get_ident()
-        stacks = current_stacks(lambda ident, code: ident == training or (ident != ours and not _is_waiting(code)))
-        summaries = {ident: self._summary(*one) for ident, one in stacks.items()}
-        own = summaries.pop(training or 0, None)
-        return own, [summary for summary in summaries.values() if summary.frames]
+        own = self._summary(*stack_of(training))
+        skipped = training, get_ident()
+        threads = (one for one, code in innermost_codes().items() if one not in skipped and not _is_waiting(code))
+        return own, self._in_the_script(threads)
 
     def sample_inside(self, thread: int, function: str) -> Summary | None:
         """A thread's stack from the innermost call of that function on, if it is in one."""
-        stack, code = current_stacks(lambda ident, _: ident == thread).get(thread, ((), None))
+        stack, code = stack_of(thread)
         depth = next((depth for depth, one in enumerate(stack) if one.function == function), None)
-        return None if code is None or depth is None else self._summary(stack[: depth + 1], code)
+        return None if depth is None else self._summary(stack[: depth + 1], code)
 
     def others(self, training: int | None) -> list[Summary]:
         """The stacks of all other threads that are in the script's own code, at work or not."""
-        summaries = [self._summary(*one) for one in current_stacks(lambda ident, _: ident != training).values()]
-        return [summary for summary in summaries if summary.frames]
+        return self._in_the_script(one for one in innermost_codes() if one != training)
 
-    def _summary(self, stack: tuple[Frame, ...], code: CodeType) -> Summary:
+    def _in_the_script(self, threads: Iterable[int]) -> list[Summary]:
+        return [summary for one in threads if (summary := self._summary(*stack_of(one))) and summary.frames]
+
+    def _summary(self, stack: tuple[Frame, ...], code: CodeType | None) -> Summary | None:
+        if code is None:
+            return None
         if (summary := self._known.get(stack)) is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known = {}
