@@ -14,8 +14,8 @@ from pathlib import Path
 
 from tensortap.core import machine
 
-#: Asks for a dump of the stacks. A process that does not expect it ignores it.
-SIGNAL = signal.SIGURG
+#: Asks for a dump of the stacks. A process that does not expect it ignores it. Windows has no such signal.
+SIGNAL: int = getattr(signal, "SIGURG", 0)
 _counts = itertools.cycle(range(1000))
 
 
