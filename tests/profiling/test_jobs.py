@@ -124,6 +124,23 @@ def test_a_held_gil_is_named_with_its_call_undisturbed_and_a_suspended_job_is_le
         assert job.stdout.read() == b""
 
 
+def test_a_rank_that_held_the_gil_is_still_blamed_after_the_job_is_stopped(tmp_path):
+    code = """
+        import re
+        def extra(step):
+            if rank == 1 and step == 9:
+                re.compile("(a+)+b").match("a" * 99)  # here
+        train(20, extra, net=shared)
+    """
+    script = write(tmp_path, code, RANKS)
+    rules = [{"RuleConfigurationName": "hang", "Actions": ["stop"]}]
+    command = [TENSORTAP, *configured(tmp_path, Rules=rules), *TORCHRUN, script]
+    assert "hangs at step 9:" in subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
+    finding = problems(tmp_path / "trial")["hang"]
+    assert (finding.step, finding.where) == (9, f"rank 1, extra at {marked(script)}")
+    assert "holds the GIL" in finding.message
+
+
 def test_a_fatal_signal_is_placed_and_the_last_output_is_kept_without_secrets(tmp_path):
     code = """
         import ctypes

@@ -12,9 +12,11 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from tensortap.core import machine, pulse
+from tensortap.core.stacks import Dump, parse_dump
 from tensortap.injector.patches import patch
 
 _FATAL = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
@@ -57,6 +59,14 @@ class StackDumps:
             if self._file is not None:
                 os.ftruncate(self._file, 0)
                 faulthandler.dump_traceback(self._file)
+
+    def take(self) -> Dump | None:
+        """The dump that the supervisor has asked for, if any. The file is then emptied."""
+        with self._lock, suppress(OSError):
+            if self._file is not None and (dump := parse_dump(Path(self._path).read_text(errors="replace"))):
+                self.clear()
+                return dump
+        return None
 
     def clear(self) -> None:
         with self._lock, suppress(OSError):

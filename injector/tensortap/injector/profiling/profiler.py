@@ -155,6 +155,8 @@ class Profiler:
             self._stalls.usual = self._steps.usual
         training, threads = self._sampler.sample(self.clock.thread)
         self._close_steps()
+        if seconds > self._hang_seconds / 2:
+            self._note_held_gil()
         if training is not None:
             self._under_way.add("training", timed, training, seconds)
         self._most_threads = max(len(threads), self._most_threads)
@@ -224,6 +226,12 @@ class Profiler:
             if not stack.activities & {"lock", "sleep"}:  # those waits let Python's handlers run
                 self._stalled.enter_context(dying_at_once())
 
+    def _note_held_gil(self) -> None:
+        """Keeps a dump as an event once the call has ended, as it does when a signal stops the job."""
+        if self._recorder is not None and (dump := self._dumps.take()):
+            stack = summarize(dump.stacks.get(self.clock.thread or 0, ()), self._sampler.loop)
+            self._recorder.report(self._stalls.after_held_gil(phase_of(TIMED_PHASES[self.clock.phase], stack), stack))
+
     def _more_on_stall(self) -> dict[str, Any]:
         others = [("thread", one) for one in self._sampler.others(self.clock.thread)]
         others += [("loader", loader.stack) for loader in self.loaders.by_pid.values() if loader.stack]
@@ -250,6 +258,7 @@ class Profiler:
                 self._lock.release()
 
     def _finish_attempt(self, recorder: Recorder, steps: StepEnds) -> None:
+        self._note_held_gil()
         if ended := self._stalls.end((self.clock.since, recorder.steps_in_all)):
             recorder.report(ended)
         self._close_steps(is_last=True)

@@ -82,6 +82,15 @@ class Stalls:
         if self._reported and self._reported[0] == state and seconds < 2 * self._reported[1]:
             return None
         self._reported = state, seconds
+        work = {"cpu": cpu / elapsed, "bytes_moved": bytes_moved / elapsed, "wakes": wakeups != 0}
+        return self._event(seconds, phase, stack, places=places, **work, **more())
+
+    def after_held_gil(self, phase: str, stack: Summary) -> StallEvent:
+        """The event of a stall during which no sample could be taken."""
+        self._reported = None, time.monotonic() - self._began
+        return self._event(self._reported[1], phase, stack, holds_gil=True)
+
+    def _event(self, seconds: float, phase: str, stack: Summary, **more: Any) -> StallEvent:
         return StallEvent(
             since=self._since,
             seconds=seconds,
@@ -91,11 +100,7 @@ class Stalls:
             inside=stack.inside,
             activities=sorted(stack.activities),
             collective=stack.collective,
-            cpu=cpu / elapsed,
-            bytes_moved=bytes_moved / elapsed,
-            wakes=wakeups != 0,
-            places=places,
-            **more(),
+            **more,
         )
 
     def _measure(self, thread: int | None) -> _Work:

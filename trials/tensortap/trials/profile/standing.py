@@ -150,6 +150,7 @@ class Standings:
 
 
 def _standing(state: WorkerState, event: StallEvent | LastStackEvent, seconds: float = 0.0) -> Standing:
-    stall = event if isinstance(event, StallEvent) else None
+    holds_gil = isinstance(event, StallEvent) and event.holds_gil
+    stall = event if isinstance(event, StallEvent) and not holds_gil else None
     place = Place.of(event.frames, event.inside)
-    return Standing(state, place, frozenset(event.activities), event.collective, stall, seconds)
+    return Standing(state, place, frozenset(event.activities), event.collective, stall, seconds, holds_gil=holds_gil)

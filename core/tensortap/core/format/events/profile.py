@@ -50,6 +50,7 @@ class StallEvent(Event):
         cpu, bytes_moved: Lately, per second, with those of its child processes.
         wakes: Whether the training thread or a loader has run at all lately.
         places: How many of the script's lines it has been seen at lately.
+        holds_gil: Whether a call held the GIL. Then this is written only afterwards, and has little but the place.
     """
 
     type: ClassVar[str] = "stall"
@@ -67,6 +68,7 @@ class StallEvent(Event):
     bytes_moved: float = UNKNOWN
     wakes: bool = True
     places: int = 1
+    holds_gil: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,10 +70,12 @@ def _hang(record: Record, standings: Standings, group: Sequence[WorkerState]) ->
     if seconds < least or (unseen and seconds < _UNSEEN_RANK_SECONDS and all(o.may_wait_for_peers for o in stalled)):
         return None
 
-    step = min(one.state.steps for one in stalled)
+    # A worker whose GIL is held cannot write its last steps.
+    up_to_date = [one for one in stalled if not one.holds_gil or one.state.ending is not None]
+    step = min(one.state.steps for one in up_to_date or stalled)
     rhythm = "" if math.isnan(usual) else f", where one takes {duration(usual)}"
     verb = "hangs" if record.is_live else "hung"
-    later = " or soon after" * all(one.holds_gil for one in stalled)  # the last steps could not be written
+    later = "" if up_to_date else " or soon after"
     message = f"The job {verb} at step {step}{later}: no step ended for {duration(seconds)}{rhythm}."
     odd = _odd_one(stalled)
     is_mismatch = len(group) > 1 and all(one.may_wait_for_peers for one in stalled)
