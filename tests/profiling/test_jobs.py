@@ -102,12 +102,12 @@ def test_a_held_gil_is_named_with_its_call_undisturbed_and_a_suspended_job_is_le
     code = """
         import ctypes, signal
         def extra(step):
-            if step == 5:
+            if step == 200:  # late enough for the pause not to pass for the job's rhythm
                 print(os.getpid(), flush=True)
                 os.kill(os.getpid(), signal.SIGSTOP)
-            if step == 9:
+            if step == 209:
                 print(ctypes.PyDLL(None).sleep(300))  # here
-        train(20, extra)
+        train(220, extra)
     """
     script, said = write(tmp_path, code), tmp_path / "said"
     command = [TENSORTAP, *configured(tmp_path), script]
