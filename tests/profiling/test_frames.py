@@ -28,3 +28,17 @@ print(sum(kept))
 
 def test_sampling_never_keeps_a_variable_past_its_functions_return():
     assert subprocess.check_output([sys.executable, "-c", SCRIPT], timeout=60) == b"0\n"
+
+
+def test_threads_may_start_while_an_audit_hook_runs():
+    script = """
+import _thread, sys, time
+from tensortap.injector.profiling.frames import innermost_codes
+def start_a_thread(event, _):
+    if event == "sys._current_frames":
+        _thread.start_new_thread(lambda: time.sleep(60), ())
+        time.sleep(0.2)
+sys.addaudithook(start_a_thread)
+print(innermost_codes()[_thread.get_ident()].co_name)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"innermost_codes\n"

@@ -64,10 +64,10 @@ def _lazily_current_frames() -> Iterator[dict[int, FrameType]]:
 
 def innermost_codes() -> dict[int, CodeType]:
     """The code that each thread is in."""
-    threads = chain.from_iterable(_lazily_current_frames())
-    frames = chain.from_iterable(map(dict.values, _lazily_current_frames()))
+    pairs = chain.from_iterable(map(dict.items, _lazily_current_frames()))
+    in_turn: Iterator[Any] = chain.from_iterable(pairs)  # a thread, its frame, the next thread, and so on
     with _without_collections():
-        return dict(zip(threads, map(attrgetter("f_code"), frames), strict=True))
+        return dict(zip(in_turn, map(attrgetter("f_code"), in_turn), strict=True))
 
 
 def stack_of(thread: int | None) -> tuple[tuple[Frame, ...], CodeType | None]:
