@@ -177,8 +177,10 @@ def parse_dump(text: str) -> Dump | None:
     if fatal and _FATAL.search(text, fatal.end()):  # faulthandler has crashed on a thread that was running
         return Dump(fatal[1], {})
     start = fatal.end() if fatal else text.rfind(GIL_IS_HELD)
+    if start < 0:
+        return None
     stacks = {
         int(ident, 16): [Frame(path, int(line), function) for path, line, function in _FRAME.findall(lines)]
         for ident, lines in _THREAD.findall(text, start)
     }
-    return Dump(fatal[1] if fatal else "", stacks) if stacks and start >= 0 else None
+    return Dump(fatal[1] if fatal else "", stacks) if stacks else None
